@@ -1,0 +1,24 @@
+"""Will this JAX step fit on that TPU or GPU pod, and why?"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from podfit._src.api.check import check
+    from podfit._src.errors import PodfitError
+    from podfit._src.report import Report
+
+__all__ = ["PodfitError", "Report", "check"]
+
+# Exports load on first use, so that `--help` and the worker do not pay for them.
+_HOMES = {"PodfitError": "errors", "Report": "report", "check": "api.check"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'podfit' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"podfit._src.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,3 @@
+from podfit._src.cli.main import main
+
+main()

@@ -1,0 +1,72 @@
+"""What a compiler's error message or log says went wrong."""
+
+import re
+from typing import NamedTuple
+
+_SIZE = r"([\d.]+)([KMGT]?)B?"
+_EXHAUSTED = (
+    rf"Used {_SIZE} of {_SIZE} \w+",
+    rf"temporaries\s+\({_SIZE}\)\s+exceeds available \w+\s+\({_SIZE}\)",
+    rf"Allocation \(size={_SIZE}\) would exceed memory \(size={_SIZE}\)",
+    rf"allocation with size {_SIZE} and limit {_SIZE} exceeded",
+)
+_UNKNOWN_FLAGS = (
+    r"Unknown flags? in (?:XLA_FLAGS|LIBTPU_INIT_ARGS): (.+)",
+    r"Unknown command line flag '([^']+)'",
+    r"No such compile option: '([^']+)'",
+)
+_BAD_VALUES = (
+    r"While setting option '?\w+.*",
+    r"Couldn't interpret value .* for flag .*",
+    r"Illegal value .* specified for flag .*",
+    r"Flag parsing failed.*",
+)
+_FATAL = re.compile(
+    r"^F\d{4} [^\]]*\] (.*)|^(.*(?:Fatal Python error|terminate called|LLVM ERROR|bad_alloc).*)", re.M
+)
+
+
+class Exhausted(NamedTuple):
+    space: str  # "hbm" or "vmem"
+    used_bytes: int  # may leave out the arguments
+    limit_bytes: int
+
+
+def exhausted(message: str) -> Exhausted | None:
+    """The figures of a TPU compiler's out-of-memory error."""
+    for pattern in _EXHAUSTED:
+        if match := re.search(pattern, message):
+            line_end = message.find("\n", match.end())
+            opening = message[: line_end if line_end >= 0 else None].lower()
+            space = "vmem" if re.search(r"space[ =]vmem|\.vmem|scoped vmem", opening) else "hbm"
+            if space == "hbm" and re.search(r"space[ =](?!hbm)", opening):
+                return None  # some other memory, such as the host's
+            return Exhausted(space, _bytes(match[1], match[2]), _bytes(match[3], match[4]))
+    return None
+
+
+def refused_flags(text: str) -> list[str]:
+    """One message for each flag or option that the compiler would not take."""
+    names = [
+        word.lstrip("-").partition("=")[0]
+        for pattern in _UNKNOWN_FLAGS
+        for words in re.findall(pattern, text)
+        for word in words.split()
+    ]
+    faults = [
+        f"This XLA has no flag or option {name}. It is misspelt or was dropped: remove it." for name in names
+    ]
+    wrong = next((found for pattern in _BAD_VALUES if (found := re.findall(pattern, text))), [])
+    return list(dict.fromkeys(faults or [f"XLA refuses a flag's value: {line}" for line in wrong]))
+
+
+def cause(log: str) -> str:
+    """The line of a crashed compiler's log that most likely says why."""
+    if fatal := _FATAL.search(log):
+        return (fatal[1] or fatal[2]).strip()[:500]
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    return lines[-1][:500] if lines else ""
+
+
+def _bytes(number: str, unit: str) -> int:
+    return round(float(number) * 1024 ** " KMGT".index(unit or " "))

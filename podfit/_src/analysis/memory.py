@@ -1,0 +1,178 @@
+"""Every byte of a dump's total, given to a named buffer or to fragmentation."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+
+from podfit._src.analysis import origins, peak, roles, shapes
+from podfit._src.analysis.assignment import Allocation, Value
+from podfit._src.analysis.dump import Dump
+from podfit._src.analysis.hlo import Instruction
+from podfit._src.program import Argument, Step
+from podfit._src.report import Buffer
+
+MAX_LISTED_BUFFERS = 500
+
+
+@dataclasses.dataclass(frozen=True)
+class Held:
+    """A buffer at the peak, with what findings need to know about it."""
+
+    name: str
+    shape: shapes.Shape | None
+    bytes: int
+    role: str
+    source: str | None = None
+    argument: Argument | None = None
+    is_argument: bool = False
+    donated: bool = False
+
+    @property
+    def unpadded_bytes(self) -> int:
+        return min(self.shape.unpadded_bytes, self.bytes) if self.shape else self.bytes
+
+
+def from_dump(dump: Dump, step: Step) -> list[Held]:
+    arguments = list(_arguments(dump, step))
+    held = [*arguments, *_results_and_constants(dump, step), *_temporaries(dump, step, arguments)]
+    return sorted(held, key=lambda buffer: -buffer.bytes)
+
+
+def from_arguments(step: Step) -> list[Held]:
+    """The arguments alone, for when there is no compiler."""
+    held = [
+        Held(
+            argument.name,
+            shapes.Shape(argument.dtype, argument.shard_shape or argument.shape),
+            argument.least_bytes(step.devices),
+            roles.of_argument(argument.name, argument.returned),
+            argument=argument,
+        )
+        for argument in step.arguments
+        if not argument.on_host
+    ]
+    return sorted(held, key=lambda buffer: -buffer.bytes)
+
+
+def by_role(held: Iterable[Held], total_bytes: int) -> dict[str, int]:
+    totals: collections.Counter[str] = collections.Counter()
+    for buffer in held:
+        totals[buffer.role] += buffer.bytes
+    totals[roles.FRAGMENTATION] = total_bytes - totals.total()
+    return {role: count for role, count in totals.most_common() if count}
+
+
+def listed(held: Sequence[Held]) -> list[Buffer]:
+    return [
+        Buffer(
+            name=buffer.name,
+            shape=str(buffer.shape or "tuple"),
+            bytes=buffer.bytes,
+            unpadded_bytes=buffer.unpadded_bytes,
+            role=buffer.role,
+            source=buffer.source,
+        )
+        for buffer in held[:MAX_LISTED_BUFFERS]
+    ]
+
+
+def _arguments(dump: Dump, step: Step) -> Iterator[Held]:
+    results = {shapes.parse(_final(a).shape) for a in dump.allocations if a.is_output and a.values}
+    for allocation in dump.allocations:
+        if allocation.parameter is None:
+            continue
+        value, instruction = _parameter(dump, allocation)
+        shape = shapes.parse(value.shape) if value else None
+        position = allocation.parameter if allocation.tuple_index is None else allocation.tuple_index
+        position -= step.leading_tokens
+        argument = step.arguments[position] if shape and 0 <= position < len(step.arguments) else None
+        name = (argument and argument.name) or (instruction and instruction.op_name) or f"argument {position}"
+        role = roles.of_argument(name, argument.returned if argument else shape in results)
+        yield Held(name, shape, allocation.bytes, role, None, argument, True, allocation.is_output)
+
+
+def _parameter(dump: Dump, allocation: Allocation) -> tuple[Value | None, Instruction | None]:
+    """A donated argument's allocation holds other values too. The argument is the one that comes first."""
+    whole = [value for value in allocation.values if value.bytes == allocation.bytes] or allocation.values
+    value = min(whole, key=lambda v: dump.live.ranges.get((v.instruction, v.index), (0, 0)), default=None)
+    return value, dump.module.instruction(value.instruction) if value else None
+
+
+def _final(allocation: Allocation) -> Value:
+    """The result that an output's allocation is for, which earlier temporaries may borrow."""
+    return next(
+        (
+            value
+            for value in reversed(allocation.values)
+            if value.shape.startswith(allocation.output_shape or "?")
+        ),
+        allocation.values[-1],
+    )
+
+
+def _results_and_constants(dump: Dump, step: Step) -> Iterator[Held]:
+    for allocation in dump.allocations:
+        if allocation.parameter is None and not allocation.is_temporary and allocation.values:
+            value = _final(allocation)
+            role = roles.OUTPUTS if allocation.is_output else roles.CONSTANTS
+            yield _held(value, allocation.bytes, role, origins.producer(dump.module, value), step)
+
+
+def _temporaries(dump: Dump, step: Step, arguments: list[Held]) -> Iterator[Held]:
+    time, places = peak.at_peak(dump)
+    weights = _weight_shapes(arguments)
+    differentiated = dump.module.has_backward_pass
+    for place in places:
+        tenant, producer = _describe(dump, place, time)
+        role = roles.TEMPORARIES
+        if producer and (shape := shapes.parse(tenant.value.shape)):
+            reader = dump.module.instruction(dump.live.schedule[min(tenant.end, len(dump.live.schedule) - 1)])
+            role = roles.of_temporary(
+                producer,
+                like_parameter=_outline(shape.dims) in weights,
+                read_in_backward=bool(reader and origins.is_backward(origins.op_name(dump.module, reader))),
+                differentiated=differentiated,
+            )
+        yield _held(tenant.value, place.bytes, role, producer, step)
+
+
+def _describe(dump: Dump, place: peak.Place, time: int) -> tuple[peak.Tenant, Instruction | None]:
+    """The value that says most about a place at `time`.
+
+    A loop gives its buffers new names that have no source, so look for the nearest one in time that has.
+    """
+
+    def distance(tenant: peak.Tenant) -> tuple[int, int]:
+        return max(tenant.start - time, time - tenant.end, 0), -tenant.start
+
+    nearest = sorted(place.tenants, key=distance)
+    live = origins.producer(dump.module, nearest[0].value)
+    if live and (live.frames or live.opcode == "parameter"):
+        return nearest[0], live
+    for tenant in nearest[1:]:
+        if tenant.value.shape == nearest[0].value.shape:
+            producer = origins.producer(dump.module, tenant.value)
+            if producer and producer.frames:
+                return tenant, producer
+    return nearest[0], live
+
+
+def _held(value: Value, size: int, role: str, producer: Instruction | None, step: Step) -> Held:
+    name = origins.label(producer) if producer else value.instruction
+    return Held(
+        name, shapes.parse(value.shape), size, role, origins.source(producer, step.home) if producer else None
+    )
+
+
+def _weight_shapes(arguments: list[Held]) -> set[tuple[int, ...]]:
+    """The outlines that a parameter takes: sharded or gathered, whole or one layer of a stack."""
+    outlines = set()
+    for buffer in arguments:
+        if buffer.role == roles.PARAMETERS and buffer.shape:
+            for dims in (buffer.shape.dims, buffer.argument.shape if buffer.argument else ()):
+                outlines |= {_outline(dims), _outline(dims[1:]) if len(dims) > 2 else ()}
+    return outlines - {()}
+
+
+def _outline(dims: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(size for size in dims if size > 1))

@@ -1,0 +1,95 @@
+"""From a compiled buffer back to the user's operation and source line."""
+
+import re
+from pathlib import Path
+
+from podfit._src.analysis.assignment import Value
+from podfit._src.analysis.hlo import Instruction, Module
+
+_PASSES_ON = (
+    "copy",
+    "bitcast",
+    "get-tuple-element",
+    "copy-start",
+    "copy-done",
+    "transpose",
+    "all-gather-start",
+)
+_CARRIES = ("parameter", "while", "tuple", "conditional", "call", "opt-barrier")
+_STRUCTURE = re.compile(
+    r"while|body|cond|closed_call|checkpoint|rematted_computation|remat\d?|shard_map|main|branch_\d+_fun|"
+)
+_PODFIT = str(Path(__file__).parents[1])
+
+
+def producer(module: Module, value: Value) -> Instruction | None:
+    """The instruction whose name and source describe `value`. None if it only names an earlier buffer again."""
+    instruction = module.instruction(value.instruction)
+    if instruction is None or instruction.opcode in _CARRIES:
+        return None
+    if instruction.calls and value.index.isdecimal():  # each result of a fusion has its own source
+        body = module.body(instruction.calls)
+        if body and body[-1].opcode == "tuple" and int(value.index) < len(body[-1].operands):
+            result = module.instruction(body[-1].operands[int(value.index)])
+            if result and result.frames:
+                return result
+    return _described(module, instruction, steps=4) or instruction
+
+
+def _described(module: Module, instruction: Instruction | None, steps: int) -> Instruction | None:
+    if instruction is None or steps == 0 or instruction.opcode in _CARRIES[1:]:
+        return None
+    if instruction.frames or (instruction.opcode == "parameter" and instruction.op_name):
+        return instruction
+    for inner in reversed(module.body(instruction.calls) if instruction.calls else ()):
+        if inner.opcode not in ("parameter", "constant") and (
+            found := _described(module, inner, 1 + bool(inner.calls))
+        ):
+            return found
+    if instruction.operands and (instruction.opcode in _PASSES_ON or instruction.calls):
+        return _described(module, module.instruction(instruction.operands[0]), steps - 1)
+    return None
+
+
+def op_name(module: Module, instruction: Instruction) -> str:
+    return (_described(module, instruction, steps=2) or instruction).op_name
+
+
+def is_backward(op_name: str) -> bool:
+    return "transpose(" in op_name
+
+
+def is_forward(op_name: str) -> bool:
+    """Part of the forward pass of something that is differentiated."""
+    return "jvp(" in op_name and not is_backward(op_name)
+
+
+def label(instruction: Instruction) -> str:
+    """The user's scopes and the operation, without what JAX's transformations add."""
+    if instruction.opcode == "parameter":
+        return f"copy of {instruction.op_name}"
+    path = instruction.op_name.split(";")[0].partition("/")[2]
+    path = re.sub(r"\bp?jit\([^()]*\)", "", path)
+    path = re.sub(r"\b(?:transpose|jvp|vmap)\(|\)", "", path)
+    parts = [part for part in path.split("/") if not _STRUCTURE.fullmatch(part) and "->" not in part]
+    name = "/".join(dict.fromkeys(parts)) or instruction.name
+    if "rematted_computation" in instruction.op_name:
+        return f"{name} (recomputed)"
+    return f"{name} (backward)" if is_backward(instruction.op_name) else name
+
+
+def source(instruction: Instruction, home: str) -> str | None:
+    """The innermost line that the user wrote, or else the innermost line."""
+    frames = [frame for frame in instruction.frames if frame.line]
+    frame = next((frame for frame in frames if is_own_file(frame.file, home)), frames[0] if frames else None)
+    return f"{frame.file}:{frame.line}" if frame else None
+
+
+def is_own_file(file: str, home: str) -> bool:
+    """Whether the program's author wrote it, and not a library's or podfit's."""
+    at_home = bool(home) and file.startswith(home)
+    if re.search(
+        r"/(site|dist)-packages/|/lib/python3[\d.]*/|^<frozen", file.removeprefix(home) if at_home else file
+    ):
+        return False
+    return not file.startswith(_PODFIT) or (at_home and home.startswith(_PODFIT))

@@ -1,0 +1,128 @@
+"""What to try next, led by what takes the most memory."""
+
+import math
+from collections.abc import Iterator
+
+from podfit._src.analysis import roles
+from podfit._src.api.request import Request
+from podfit._src.program import Program
+from podfit._src.report import Memory, Report
+from podfit._src.settings import remat
+from podfit._src.settings.plan import Plan
+from podfit._src.sizes import format_bytes
+
+_SHOWN = 4
+_WORTH_NAMING = 0.05  # of the total
+_RECIPE_FRACTION = 0.9  # of a GPU, which published recipes give to JAX
+_ROOMY = 0.75  # of the limit
+
+Lever = tuple[int, str]  # the bytes that it acts on, and the advice
+
+
+def next_steps(request: Request, report: Report) -> list[str]:
+    memory, source = report.memory, request.source
+    if memory is None or memory.limit_bytes is None or report.verdict == "no_answer":
+        return []
+    if report.fits and memory.total_bytes < _ROOMY * memory.limit_bytes:
+        return [_use_the_room(source, memory.limit_bytes - memory.total_bytes)]
+    steps = []
+    if memory.over_host_limit:
+        steps.append("Offload less, or use hosts with more memory.")
+        if not memory.over_device_limit:
+            return steps
+    card = request.target.card
+    if card and not request.settings.memory_limit:
+        raised = _RECIPE_FRACTION * card.memory_bytes
+        if memory.limit_bytes < memory.total_bytes <= raised:
+            steps.append(
+                f"XLA_PYTHON_CLIENT_MEM_FRACTION={_RECIPE_FRACTION}, here and in the real run, "
+                f"raises the limit to {format_bytes(raised)}."
+            )
+    levers = _program_levers(memory) if isinstance(source, Program) else _model_levers(source, memory)
+    for size, step in sorted(levers, key=lambda lever: -lever[0]):
+        if size >= _WORTH_NAMING * memory.total_bytes:
+            steps.append(step.replace("{}", format_bytes(size)))
+    return steps[:_SHOWN]
+
+
+def _use_the_room(source: Program | Plan, spare: int) -> str:
+    if isinstance(source, Program):
+        return f"{format_bytes(spare)} are free for a larger batch, or for less recomputation."
+    lighter = ", or remat_policy=save_qkv_proj, which recomputes less" if source.kept == remat.Kept() else ""
+    return f"{format_bytes(spare)} are free: try a larger per_device_batch_size{lighter}."
+
+
+def _bytes(memory: Memory, *names: str) -> int:
+    return sum(memory.by_role.get(name, 0) for name in names)
+
+
+def _score_bytes(memory: Memory) -> int:
+    """Attention's score matrices have a batch, heads, and one long dimension twice."""
+    total = 0
+    for buffer in memory.buffers:
+        dims = [int(size) for size in buffer.shape.partition("[")[2].rstrip("]").split(",") if size]
+        square = len(dims) >= 4 and max(dims) >= 1024 and dims.count(max(dims)) == 2
+        if square and buffer.role in (roles.TEMPORARIES, roles.SAVED_ACTIVATIONS):
+            total += buffer.bytes
+    return total
+
+
+def _program_levers(memory: Memory) -> Iterator[Lever]:
+    activations = _bytes(memory, roles.TEMPORARIES, roles.SAVED_ACTIVATIONS, roles.INPUTS)
+    if (scores := _score_bytes(memory)) > activations / 2:
+        activations = min(activations, scores - 1)
+    yield scores, "{} look like attention scores. A flash kernel, such as cuDNN's or splash, stores none."
+    yield activations, "Activations and inputs take {}. Use a smaller batch, and accumulate gradients."
+    yield (
+        _bytes(memory, roles.SAVED_ACTIVATIONS),
+        "{} are saved for the backward pass. Put jax.checkpoint around each layer.",
+    )
+    yield (
+        _bytes(memory, *roles.STATE, roles.GRADIENTS),
+        "State and gradients take {}. Shard them over more devices.",
+    )
+    yield (
+        _bytes(memory, roles.OUTPUTS),
+        "Results take {}. Donate the arguments that they replace, or return less.",
+    )
+
+
+def _model_levers(plan: Plan, memory: Memory) -> Iterator[Lever]:
+    settings = plan.settings
+    devices = math.prod(plan.mesh.sizes.values())
+    saved = _bytes(memory, roles.SAVED_ACTIVATIONS)
+    activations = _bytes(memory, roles.TEMPORARIES) + saved
+    if plan.attention == "dot_product" and (scores := _score_bytes(memory)):
+        activations -= scores
+        yield scores, "attention=flash stores no score matrices, which take {}."
+    if plan.microbatch % (2 * plan.mesh.sizes["data"] * plan.mesh.sizes["fsdp"]) == 0:
+        half = f"per_device_batch_size={plan.microbatch / devices / 2:g} gradient_accumulation_steps={plan.accumulation * 2}"
+        yield activations, f"{half} keeps the global batch and about halves the activations, which take {{}}."
+    elif plan.mesh.ici["fsdp"] % 2 == 0 and plan.model.kv_heads % (2 * plan.mesh.sizes["tensor"]) == 0:
+        split = f"ici_tensor_parallelism={plan.mesh.ici['tensor'] * 2} per_device_batch_size={plan.microbatch / devices / 2:g}"
+        yield activations, f"{split} splits each sequence's activations, which take {{}}, over more devices."
+    if settings.max_target_length % (4 * settings.num_vocab_tiling) == 0:
+        logits = sum(
+            b.bytes
+            for b in memory.buffers
+            if "loss/" in b.name and b.role in (roles.TEMPORARIES, roles.SAVED_ACTIVATIONS)
+        )
+        yield (
+            logits,
+            f"num_vocab_tiling={4 * settings.num_vocab_tiling} makes the logits, which take {{}}, in parts.",
+        )
+    if plan.kept is None or plan.kept.on_device:
+        yield saved, "remat_policy=full keeps only each layer's input. Saved activations take {}."
+    elif remat.LAYER_INPUT not in plan.kept.on_host:
+        yield saved, "remat_policy=custom decoder_layer_input=offload moves {} of layer inputs to the host."
+    state = _bytes(memory, *roles.STATE, roles.GRADIENTS)
+    if plan.mesh.dcn["data"] > 1:
+        shard = f"dcn_fsdp_parallelism={plan.mesh.dcn['data'] * plan.mesh.dcn['fsdp']} dcn_data_parallelism=1"
+        yield state, f"{shard} shards state and gradients, which take {{}}, over the network too."
+    else:
+        yield state, "State and gradients take {}. With twice the devices under FSDP that halves."
+    if not settings.optimizer_memory_host_offload:
+        yield (
+            _bytes(memory, roles.OPTIMIZER_STATE),
+            "optimizer_memory_host_offload=true moves {} to the host.",
+        )

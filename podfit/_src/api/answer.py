@@ -1,0 +1,99 @@
+"""The one path from a request to its report: cache, worker, verdict."""
+
+import dataclasses
+import sys
+from typing import Any
+
+from podfit._src import options as options_lib
+from podfit._src.api import cache, child, labels
+from podfit._src.api.request import Request
+from podfit._src.api.watch import Watch
+from podfit._src.options import Options
+from podfit._src.program import Program
+from podfit._src.report import Report
+from podfit._src.worker import protocol
+
+DEFAULT_TIMEOUT_SECONDS = 1800.0
+
+# JAX settings that choose the caller's own devices and caches. The rest change how a function traces.
+_CALLERS_OWN = ("platform", "backend", "device", "cache", "cpu_", "pjrt", "mock", "logging", "log_")
+
+
+class Observer:
+    """Told of a check's progress. This one ignores it."""
+
+    def stage(self, name: str) -> None:
+        pass
+
+    def within_limit(self, report: Report) -> None:
+        """Buffers are assigned and fit. The compile goes on, and may yet fail."""
+
+    def log(self, text: str) -> None:
+        pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Manner:
+    early: bool = False
+    use_cache: bool = True
+    timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
+    observer: Observer = dataclasses.field(default_factory=Observer)
+
+
+def answer(request: Request, manner: Manner) -> Report:
+    key = None
+    if not isinstance(
+        request.source, Program
+    ):  # a user's program can depend on anything, so it is traced first
+        key = _key(request, manner, request.flags | request.options)
+    return _finished(request, (key and cache.load(key, early=manner.early)) or _compile(request, manner, key))
+
+
+def _compile(request: Request, manner: Manner, key: str | None) -> Report:
+    with child.spawn(_job(request)) as worker:
+        watch = Watch(request, worker, manner.timeout_seconds, manner.observer.stage)
+        try:
+            lowered = watch.until_lowered()
+            if lowered and isinstance(request.source, Program):
+                in_force = {
+                    name: value for options in lowered.options.values() for name, value in options.items()
+                }
+                key = _key(request, manner, in_force, lowered)
+                if key and (cached := cache.load(key, early=manner.early)):
+                    return cached
+            report = watch.until_buffers_are_assigned()
+            if report.verdict in ("fits", "compiled") and not manner.early:
+                manner.observer.within_limit(_finished(request, report))
+                report = watch.until_compiled()
+        finally:
+            worker.stop()
+            manner.observer.log(worker.log())
+        watch.hand_over_dumps()
+    if key:
+        cache.store(key, report)
+    return report
+
+
+def _key(
+    request: Request, manner: Manner, options: Options, lowered: protocol.Lowered | None = None
+) -> str | None:
+    if not manner.use_cache or options_lib.dump_folder(options):  # a cached answer would write no dump
+        return None
+    source = request.source.label if isinstance(request.source, Program) else request.source
+    return cache.key(request.target, options, source, request.settings, lowered)
+
+
+def _job(request: Request) -> protocol.Job:
+    if not isinstance(request.source, Program) or request.source.file:
+        return protocol.Job(request.source, request.target, request.options)
+    jax: Any = sys.modules.get("jax")
+    settings = {
+        name: value
+        for name, value in (jax.config.values if jax and request.source.pickled else {}).items()
+        if type(value) in (bool, int, float, str) and not any(word in name for word in _CALLERS_OWN)
+    }
+    return protocol.Job(request.source, request.target, request.options, tuple(sys.path), settings)
+
+
+def _finished(request: Request, report: Report) -> Report:
+    return labels.with_variable_names(report).model_copy(update={"notices": request.notices})

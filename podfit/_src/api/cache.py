@@ -1,0 +1,97 @@
+"""The result cache: one file for each answer, named by a hash of all that the answer depends on."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import sys
+from pathlib import Path
+
+import platformdirs
+
+from podfit._src import versions
+from podfit._src.files import write_atomically
+from podfit._src.options import Options
+from podfit._src.report import Report
+from podfit._src.targets.target import Target
+
+MAX_BYTES = 64 * 2**20
+_MAX_HASHED_FILE_BYTES = 256 * 2**20
+_VARIABLES = ("JAX_", "XLA_", "LIBTPU_", "TPU_", "CUDA_", "TF_", "TRITON_")
+
+
+def folder() -> Path:
+    return Path(os.environ.get("PODFIT_CACHE_DIR") or platformdirs.user_cache_dir("podfit")) / "results"
+
+
+def key(target: Target, options: Options, *parts: object) -> str | None:
+    """None when an option names something whose content we cannot vouch for."""
+    files = []
+    for name, (value, _) in sorted(options.items()):
+        if isinstance(value, str) and value and os.path.exists(value):  # noqa: PTH110 - never raises
+            if not (path := Path(value)).is_file() or path.stat().st_size > _MAX_HASHED_FILE_BYTES:
+                return None
+            files.append((name, hashlib.sha256(path.read_bytes()).hexdigest()))
+    everything = (
+        target,
+        sorted(options.items()),
+        files,
+        parts,
+        sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES)),
+        versions.compiler_versions(target.platform),
+        versions.installed("optax"),
+        (sys.version, platform.machine()),
+        _source_hash(),
+    )
+    return hashlib.sha256(repr(everything).encode(errors="surrogateescape")).hexdigest()
+
+
+def load(name: str, *, early: bool) -> Report | None:
+    for path in [_path(name, final=True), *([_path(name, final=False)] if early else [])]:
+        with contextlib.suppress(OSError, ValueError):  # missing, just pruned or damaged: compile again
+            report = Report.model_validate_json(path.read_bytes())
+            with contextlib.suppress(OSError):
+                os.utime(path)
+            return report.model_copy(update={"cached": True})
+    return None
+
+
+def store(name: str, report: Report) -> None:
+    import filelock
+
+    if report.verdict == "no_answer":
+        return
+    final = report.stage == "full" or report.verdict == "does_not_fit"
+    with contextlib.suppress(
+        OSError
+    ):  # a full or read-only disk costs the next run time, not this one its answer
+        write_atomically(_path(name, final=final), report.model_dump_json().encode())
+        with filelock.FileLock(folder().with_suffix(".lock"), timeout=0):
+            _prune()
+
+
+def _path(name: str, *, final: bool) -> Path:
+    return folder() / f"{name}{'' if final else '-early'}.json"
+
+
+def _prune() -> None:
+    """Drop the least recently used entries."""
+    entries = []
+    for path in folder().iterdir():
+        with contextlib.suppress(FileNotFoundError):  # another run's draft
+            entries.append((path.stat(), path))
+    room = MAX_BYTES
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+        room -= status.st_size
+        if room < 0:
+            path.unlink(missing_ok=True)
+
+
+@functools.cache
+def _source_hash() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*")):
+        if path.suffix in (".py", ".tsv"):
+            digest.update(os.fsencode(path) + path.read_bytes())  # reports hold these paths
+    return digest.hexdigest()

@@ -1,0 +1,117 @@
+"""A worker process and its scratch folder, neither of which outlives us."""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from podfit._src.analysis import failures
+from podfit._src.worker import protocol
+
+_LOG_TAIL_BYTES = 2**20
+# Finds podfit where we found it, and keeps the current folder from hiding the modules that the worker imports.
+_START = "import runpy, sys; sys.path.append(sys.argv.pop()); runpy.run_module('podfit._src.worker')"
+
+
+@dataclasses.dataclass
+class Child:
+    process: subprocess.Popen[bytes]
+    connection: Connection
+    folder: Path
+
+    def next_event(self, wait_seconds: float) -> protocol.Event | None:
+        """Raises EOFError once the worker has ended and everything that it said is read."""
+        ended = self.process.poll() is not None
+        try:
+            if self.connection.poll(wait_seconds):
+                return self.connection.recv()
+        except OSError as error:
+            raise EOFError from error
+        if ended:  # a process that it forked still holds the pipe
+            raise EOFError
+        return None
+
+    def log(self) -> str:
+        with (self.folder / "log").open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
+            return file.read().decode(errors="replace")
+
+    def obituary(self) -> str:
+        """Why the worker ended before it had answered."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(5)
+        status, cause = self.process.returncode, failures.cause(self.log())
+        if status == -signal.SIGKILL:
+            how = "was killed (SIGKILL), most likely because this machine ran out of memory"
+        elif status and status < 0:
+            how = f"crashed ({signal.strsignal(-status)})"
+        else:
+            how = f"ended early with status {status}"
+        return f"The compiler's process {how}." + (f" Its log says: {cause}" if cause else "")
+
+    def stop(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
+@contextlib.contextmanager
+def spawn(job: protocol.Job | protocol.DescribeAttached) -> Iterator[Child]:
+    with contextlib.ExitStack() as stack:
+        folder = Path(tempfile.mkdtemp(prefix="podfit-"))
+        janitor = stack.enter_context(
+            subprocess.Popen(
+                [sys.executable, "-I", "-S", str(Path(__file__).with_name("janitor.py")), str(folder)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+                start_new_session=True,
+            )
+        )
+        stack.callback(janitor.kill)
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        ours, theirs = multiprocessing.Pipe()
+        stack.enter_context(ours)
+        with theirs, (folder / "log").open("wb") as log:
+            process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-u",
+                    "-c",
+                    _START,
+                    str(theirs.fileno()),
+                    folder,
+                    Path(__file__).parents[3],
+                ],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | _environment(folder),
+                start_new_session=True,  # Ctrl-C reaches us alone, and one signal ends all that it starts
+            )
+        child = Child(process, ours, folder)
+        stack.callback(child.stop)
+        assert janitor.stdin
+        janitor.stdin.write(f"{process.pid}\n".encode())
+        with contextlib.suppress(OSError):  # if it is dead already, the first read says so
+            ours.send(job)
+        yield child
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    return {
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # `local` only compiles, and the GPU may be in use
+        "TMPDIR": str(folder),  # so that ptxas's files go when we end it
+    }

@@ -1,0 +1,61 @@
+"""What a caller asks of a report beyond "fits": headroom, and findings that must not appear."""
+
+import dataclasses
+import re
+from collections.abc import Iterable
+
+from pydantic import ByteSize, TypeAdapter
+
+from podfit._src.errors import Faults, did_you_mean
+from podfit._src.report import FINDING_CODES, Report
+from podfit._src.sizes import format_bytes
+
+YES, NO, WRONG_INPUT, NO_ANSWER = range(4)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gate:
+    headroom_share: float = 0
+    headroom_bytes: int = 0
+    fail_on: frozenset[str] = frozenset()
+
+    @classmethod
+    def parse(cls, headroom: str | None, fail_on: Iterable[str], faults: Faults) -> "Gate":
+        codes = frozenset(code.strip() for words in fail_on for code in words.split(","))
+        for code in sorted(codes - set(FINDING_CODES)):
+            hint = did_you_mean(code, FINDING_CODES) or f" The codes are {', '.join(FINDING_CODES)}."
+            faults.append(f"--fail-on {code}: no such finding.{hint}")
+        text = (headroom or "0").strip()
+        try:
+            if text.endswith("%") and 0 <= float(text[:-1]) < 100:
+                return cls(float(text[:-1]) / 100, 0, codes)
+            if text == "0" or re.search("[a-zA-Z]$", text):  # a bare 5 could mean 5% or 5 GiB
+                return cls(0, TypeAdapter(ByteSize).validate_python(text), codes)
+        except ValueError:
+            pass
+        faults.append(
+            f"--headroom {text}: give a share of the limit below 100%, such as 5%, or a size, such as 2GiB."
+        )
+        return cls()
+
+    def objections(self, report: Report) -> list[str]:
+        found = [
+            f"--fail-on {finding.code}: it was found."
+            for finding in report.findings
+            if finding.code in self.fail_on
+        ]
+        if report.fits and report.memory and (limit := report.memory.limit_bytes):
+            spare, wanted = (
+                limit - report.memory.total_bytes,
+                max(self.headroom_share * limit, self.headroom_bytes),
+            )
+            if spare < wanted:
+                found.append(
+                    f"Too little headroom: {format_bytes(spare)} are free, and --headroom asks for {format_bytes(wanted)}."
+                )
+        return found
+
+    def status(self, report: Report) -> int:
+        if report.verdict == "no_answer":
+            return NO_ANSWER
+        return NO if report.verdict == "does_not_fit" or self.objections(report) else YES

@@ -1,0 +1,121 @@
+"""A question for the compiler, with every fault in it found before anything starts."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from podfit._src import options as options_lib
+from podfit._src.api import child
+from podfit._src.errors import Faults, PodfitError
+from podfit._src.options import Options
+from podfit._src.program import Program
+from podfit._src.settings import plan as plan_lib
+from podfit._src.settings import resolve, sources, text
+from podfit._src.settings.plan import Plan
+from podfit._src.settings.schema import CompileSettings
+from podfit._src.settings.sources import Given
+from podfit._src.targets import limits, names
+from podfit._src.targets.target import Target
+from podfit._src.worker import protocol
+
+_ATTACH_SECONDS = 120
+# With one of these wrong, any arithmetic on the mesh would be about something else.
+_SIZES = (
+    "model_name",
+    "base_",
+    "head_dim",
+    "vocab_size",
+    "ici_",
+    "dcn_",
+    "per_device",
+    "global_",
+    "logical_",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    source: Program | Plan
+    target: Target
+    settings: CompileSettings
+    options: Options  # for this compile
+    flags: Options  # from the environment
+    notices: list[str]
+
+
+def prepare(
+    given: Given,
+    program: Program | None,
+    options: Options,
+    faults: Faults | None = None,
+    *,
+    from_text: bool = False,
+) -> Request:
+    """Raises one error with `faults` and all others. `from_text` says that the values were typed, not Python's."""
+    faults = Faults() if faults is None else faults
+    notices: list[str] = []
+    variables = sources.read_variables(os.environ, faults)
+    source: Program | Plan | None = None
+    if program:
+        settings, faulty, keywords = resolve.for_program(given, variables, faults)
+        source = dataclasses.replace(program, keywords=text.typed(keywords) if from_text else keywords)
+        target = _target(settings, faulty, faults)
+    else:
+        model = resolve.for_model(given, variables, faults, notices)
+        settings, target = model.settings, _target(model.settings, model.faulty, faults)
+        if target and not any(key.startswith(_SIZES) for key in model.faulty):
+            source = plan_lib.make(model.settings, model.traits, model.rules, target, faults, notices)
+
+    flags: Options = {}
+    with faults.gathering():
+        flags = options_lib.from_environment(os.environ, target.platform if target else "")
+    with faults.gathering():
+        options = _options(settings) | options
+    with faults.gathering():
+        if target:
+            limits.device_limit(target, os.environ, settings.memory_limit)
+    faults.raise_any()
+    assert source and target
+    return Request(source, target, settings, options, flags, notices)
+
+
+def _options(settings: CompileSettings) -> Options:
+    flags = options_lib.parse_flags(settings.compile_xla_flags, "compile_xla_flags")
+    return flags | named_options(settings.compiler_options, "compiler_options")
+
+
+def named_options(values: Mapping[str, Any], source: str) -> Options:
+    if wrong := [name for name, value in values.items() if not isinstance(value, bool | int | float | str)]:
+        raise PodfitError(f"{source}: {', '.join(wrong)} must be a boolean, a number or a string.")
+    return {
+        name.strip().removeprefix("--"): options_lib.choice(value, source) for name, value in values.items()
+    }
+
+
+def _target(settings: CompileSettings, faulty: set[str], faults: Faults) -> Target | None:
+    name, slices = settings.compile_topology, settings.compile_topology_num_slices
+    with faults.gathering():
+        if name is None:
+            raise PodfitError("No target. Give one with -t, such as -t h100-8; `podfit targets` lists them.")
+        if name.lower() != "local":
+            target = names.resolve(name, slices)
+            return None if "compile_topology_num_slices" in faulty else target
+        if slices > 1:
+            raise PodfitError(
+                f"compile_topology_num_slices={slices}: `local` is what is attached. Leave it out."
+            )
+        return _attached()
+    return None
+
+
+def _attached() -> Target:
+    with child.spawn(protocol.DescribeAttached()) as worker:
+        try:
+            event = worker.next_event(_ATTACH_SECONDS)
+        except EOFError:
+            event = protocol.Failed(worker.obituary())
+    if isinstance(event, Target):
+        return event
+    why = event.message if isinstance(event, protocol.Failed) else f"No reply in {_ATTACH_SECONDS} s."
+    raise PodfitError(f"-t local: JAX cannot say what is attached. {why}")

@@ -1,0 +1,224 @@
+"""From what the compiler said to a report. The only place where "fits" is decided."""
+
+import dataclasses
+from typing import Any, Literal
+
+from podfit._src import versions
+from podfit._src.analysis import failures, findings, memory, sorts
+from podfit._src.analysis.dump import Dump
+from podfit._src.api import advice
+from podfit._src.api.request import Request
+from podfit._src.program import Program, Step
+from podfit._src.report import Finding, Memory, ModelInfo, Option, Report, Stage, TargetInfo, Verdict
+from podfit._src.sizes import format_bytes
+from podfit._src.targets import limits
+from podfit._src.worker.protocol import Lowered
+
+_AGREEMENT = 1.001  # between the dump's total and the executable's
+
+
+@dataclasses.dataclass
+class Outcome:
+    """What is known so far of one step."""
+
+    step: Step
+    memory: Memory | None = None
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+    uncounted_bytes: int = 0
+    compiled: bool = False
+    executable_bytes: int | None = None
+    failure: str | None = None
+
+    @property
+    def too_large(self) -> bool:
+        over = self.memory is not None and (self.memory.over_device_limit or self.memory.over_host_limit)
+        return over or self.exhausted("hbm") is not None
+
+    def exhausted(self, space: str) -> failures.Exhausted | None:
+        found = failures.exhausted(self.failure or "")
+        return found if found and found.space == space else None
+
+
+class Evidence:
+    """Gathers the outcome of each step of one request."""
+
+    def __init__(self, request: Request, lowered: Lowered) -> None:
+        self.request, self.lowered = request, lowered
+        self.outcomes = [Outcome(step) for step in lowered.steps]
+        self.limit = limits.device_limit(
+            request.target, lowered.environment, request.settings.memory_limit, lowered.libtpu_limit_bytes
+        )
+
+    def add_dump(self, outcome: Outcome, dump: Dump) -> None:
+        self._add(
+            outcome, memory.from_dump(dump, outcome.step), dump.device_bytes, dump.host_bytes, "compiler"
+        )
+        if self.request.target.card:
+            outcome.uncounted_bytes = sorts.uncounted_bytes(dump.module)
+
+    def add_arguments(self, outcome: Outcome, at_least: int = 0) -> None:
+        """Count the arguments, for want of a dump. The compiler may have refused with a figure, `at_least`."""
+        step = outcome.step
+        held = memory.from_arguments(step)
+        total = sum(buffer.bytes for buffer in held)
+        if at_least > total:
+            held.insert(
+                0,
+                memory.Held("the rest of what the compiler asked for", None, at_least - total, "temporaries"),
+            )
+        on_host = sum(argument.least_bytes(step.devices) for argument in step.arguments if argument.on_host)
+        self._add(outcome, held, max(total, at_least), on_host, "compiler_error" if at_least else "shapes")
+
+    def _add(
+        self,
+        outcome: Outcome,
+        held: list[memory.Held],
+        total: int,
+        on_host: int,
+        origin: Literal["compiler", "shapes", "compiler_error"],
+    ) -> None:
+        outcome.findings = findings.find(held, outcome.step, total)
+        outcome.memory = Memory(
+            total_bytes=total,
+            limit_bytes=self.limit.bytes,
+            limit_origin=self.limit.origin,
+            by_role=memory.by_role(held, total),
+            buffers=memory.listed(held),
+            origin=origin,
+            host_bytes=on_host,
+            host_total_bytes=on_host * min(self.request.target.host_devices, outcome.step.devices),
+            host_limit_bytes=self.request.settings.host_memory_limit,
+        )
+
+    def report(self, ended_by: str | None = None) -> Report:
+        """The answer as things stand. `ended_by` says why nothing more will come, if that was not our choice."""
+        worst = max(self.outcomes, key=lambda o: (o.too_large, o.memory.total_bytes if o.memory else -1))
+        verdict, reason = self._decide(worst, ended_by)
+        stage: Stage | None = None
+        if worst.memory:
+            finished = verdict in ("fits", "compiled") and all(outcome.compiled for outcome in self.outcomes)
+            stage = (
+                "arguments"
+                if worst.memory.origin == "shapes"
+                else "full"
+                if finished
+                else "buffer_assignment"
+            )
+        options = self.lowered.options[worst.step.name]
+        report = _report(
+            self.request,
+            verdict=verdict,
+            stage=stage,
+            reason=reason,
+            step=worst.step.name,
+            steps={
+                outcome.step.name: outcome.memory.total_bytes for outcome in self.outcomes if outcome.memory
+            },
+            memory=worst.memory,
+            findings=[*worst.findings, *self._other_findings(worst)],
+            notes=self._notes(worst, stage, verdict),
+            options={name: Option(value=value, source=source) for name, (value, source) in options.items()},
+        )
+        return report.model_copy(update={"advice": advice.next_steps(self.request, report)})
+
+    def _decide(self, worst: Outcome, ended_by: str | None) -> tuple[Verdict, str | None]:
+        if worst.too_large:
+            if worst.exhausted("hbm"):
+                return "does_not_fit", f"The compiler ran out of HBM: {_gist(worst.failure or '')}"
+            assert worst.memory
+            if worst.memory.over_device_limit:
+                return "does_not_fit", None
+            return "does_not_fit", "What is offloaded is more than host_memory_limit."
+        for outcome in self.outcomes:
+            if doubt := outcome.failure or ended_by or self._doubt(outcome):
+                named = len(self.outcomes) > 1 and doubt != ended_by
+                return "no_answer", f"{outcome.step.name}: {_gist(doubt)}" if named else _gist(doubt)
+        return ("compiled" if self.limit.bytes is None else "fits"), None
+
+    def _doubt(self, outcome: Outcome) -> str | None:
+        if outcome.memory is None or outcome.memory.origin != "compiler":
+            return "The compiler wrote no memory report."
+        total = outcome.memory.total_bytes
+        if (outcome.executable_bytes or 0) > total * _AGREEMENT + 2**12:
+            return f"The dump adds up to {total:,} bytes, but the executable counts {outcome.executable_bytes:,}."
+        if self.limit.bytes and total + outcome.uncounted_bytes > self.limit.bytes:
+            return (
+                f"A large sort may take {format_bytes(outcome.uncounted_bytes)} more on a real GPU than this "
+                "compiler gave it, and that would not fit. jax 0.11.2 and later can count most sorts."
+            )
+        return None
+
+    def _other_findings(self, worst: Outcome) -> list[Finding]:
+        found, target = [], self.request.target
+        for outcome in self.outcomes:
+            if vmem := outcome.exhausted("vmem"):
+                message = (
+                    f"A kernel needs {format_bytes(vmem.used_bytes)} of VMEM and may have "
+                    f"{format_bytes(vmem.limit_bytes)}. Use smaller blocks, or raise xla_tpu_scoped_vmem_limit_kib."
+                )
+                found.append(Finding(code="vmem_overflow", message=message))
+        if worst.step.devices < target.devices:
+            message = f"{worst.step.name} runs on {worst.step.devices} of the {target.devices} devices. Shard it over all."
+            found.append(Finding(code="unused_devices", message=message))
+        return found
+
+    def _notes(self, worst: Outcome, stage: Stage | None, verdict: Verdict) -> list[str]:
+        notes, card = [], self.request.target.card
+        if not isinstance(self.request.source, Program):
+            notes.append("This verdict is for podfit's model. MaxText's own program differs somewhat.")
+        if stage == "arguments":
+            notes.append("Lowered, not compiled: only the arguments are counted, so the step needs more.")
+        elif stage == "buffer_assignment" and verdict in ("fits", "compiled"):
+            notes.append("The compile was ended early, so this speaks for device memory only.")
+        if card and self.limit.bytes:
+            rest = format_bytes(card.memory_bytes - self.limit.bytes)
+            notes.append(
+                f"Not counted: NCCL's buffers and the CUDA context, which must fit in the card's other {rest}."
+            )
+        elif self.request.target.platform == "gpu":
+            notes.append(
+                "Not counted: NCCL's buffers and the CUDA context, which lie outside JAX's allocator."
+            )
+        if worst.uncounted_bytes:
+            notes.append(
+                "A large sort is compiled without the radix sort that a real GPU may use (xla_gpu_enable_cub_radix_sort), "
+                f"which can understate memory by up to {format_bytes(worst.uncounted_bytes)}."
+            )
+        return notes
+
+
+def unanswered(request: Request, reason: str) -> Report:
+    """For a worker that did not get as far as lowering."""
+    options = {
+        name: Option(value=value, source=source)
+        for name, (value, source) in (request.flags | request.options).items()
+    }
+    return _report(request, verdict="no_answer", reason=_gist(reason), options=options)
+
+
+def _report(request: Request, **fields: Any) -> Report:
+    target, source = request.target, request.source
+    if isinstance(source, Program):
+        fields["program"] = source.label
+    else:
+        fields["model"] = ModelInfo(
+            name=source.settings.model_name,
+            parameters=source.model.parameters,
+            mesh={axis: size for axis, size in source.mesh.sizes.items() if size > 1},
+            attention=source.attention,
+            global_batch_size=source.microbatch * source.accumulation,
+            sequence_length=source.settings.max_target_length,
+        )
+    described = TargetInfo(
+        name=target.name,
+        devices=target.devices,
+        slices=target.slices,
+        platform=target.platform,
+        device_kind=target.device_kind,
+    )
+    return Report(target=described, versions=versions.compiler_versions(target.platform), **fields)
+
+
+def _gist(message: str) -> str:
+    """A compiler's error opens with its point, and can go on for pages."""
+    return message.strip().split("\n\n")[0][:1000].strip()

@@ -1,0 +1,1 @@
+"""The compilers: devices for a target, and compiling for them."""

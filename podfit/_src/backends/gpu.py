@@ -1,0 +1,79 @@
+"""What is particular to compiling for a GPU that is not there."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+from podfit._src.backends import jax_private, stand_ins
+from podfit._src.targets.gpu import Card
+from podfit._src.targets.target import Target
+
+_CUDNN = (9, 13)
+_CUDA_MAJOR = 13
+
+
+def description(card: Card) -> str:
+    """XLA's `GpuTargetConfigProto`, as text."""
+    features = "ACCELERATED_FEATURES" if card.capability >= 9 else "NONE"
+    # With this version XLA has the radix sort's scratch sizes on file. Without it, it sorts in place.
+    cub = 'cub_version: "3.1.2"' if jax_private.SORTS_WITHOUT_A_GPU else ""
+    return f"""
+        gpu_device_info {{
+          cuda_compute_capability {{ major: {card.capability} feature_extension: {features} }}
+          device_memory_size: {card.memory_bytes} memory_bandwidth: {card.bytes_per_second}
+          core_count: {card.cores} fpus_per_core: {card.fpus_per_core} clock_rate_ghz: {card.clock_ghz}
+          l2_cache_size: {card.l2_bytes} shared_memory_per_core: {card.shared_bytes_per_core}
+          shared_memory_per_block: 49152 shared_memory_per_block_optin: {card.shared_bytes_per_core - 1024}
+          threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+          registers_per_core_limit: 65536 registers_per_block_limit: 65536
+          block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+          {cub}
+        }}
+        platform_name: "CUDA" device_description_str: "{card.kind}"
+        dnn_version_info {{ major: {_CUDNN[0]} minor: {_CUDNN[1]} }}
+        runtime_version {{ major: {_CUDA_MAJOR} }}
+    """
+
+
+def client(target: Target, card: Card) -> stand_ins.Client:
+    def describe() -> Sequence[Any]:
+        layout = f"{target.dcn_groups}x1x{target.ici_devices}"
+        return topologies.get_topology_desc(
+            platform="cuda", target_config=description(card), topology=layout
+        ).devices
+
+    attributes = {"compute_capability": f"{card.capability}.0", "core_count": card.cores}
+    return stand_ins.Client(target, [attributes] * target.devices, describe)
+
+
+def prepare() -> None:
+    jax_private.assume_cudnn(_CUDNN[0] * 10_000 + _CUDNN[1] * 100)
+    make_mesh = jax.make_mesh
+
+    @functools.wraps(make_mesh)
+    def make_mesh_over_hosts(*args: Any, **keywords: Any) -> jax.sharding.Mesh:
+        # Each host is a slice, as hybrid meshes need, and `make_mesh` would refuse more than one.
+        devices = jax.devices()
+        slices = [vars(device).pop("slice_index") for device in devices]
+        try:
+            return make_mesh(*args, **keywords)
+        finally:
+            for device, index in zip(devices, slices, strict=True):
+                vars(device)["slice_index"] = index
+
+    jax.make_mesh = make_mesh_over_hosts
+
+
+def default_options(module_text: str) -> dict[str, bool]:
+    # With no GPU to autotune on, Triton's matmuls give another peak than a compile on the GPU does.
+    options = {"xla_gpu_enable_triton_gemm": False}
+    if jax_private.LOADS_CUDNN_TO_COMPILE and "__cudnn$fmha" in module_text:
+        options["xla_gpu_experimental_disable_binary_libraries"] = True
+    if not jax_private.SORTS_WITHOUT_A_GPU and any(
+        op in module_text for op in ("stablehlo.sort", "top_k", "topk")
+    ):
+        options["xla_gpu_enable_cub_radix_sort"] = False
+    return options

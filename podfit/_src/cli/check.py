@@ -1,0 +1,62 @@
+"""`podfit check`."""
+
+from typing import Annotated
+
+import typer
+
+from podfit._src.cli import json_output, question
+from podfit._src.errors import Faults
+
+
+def check(
+    context: typer.Context,
+    words: question.Words = None,
+    model: question.Model = None,
+    target: question.Target = None,
+    program: question.ProgramPlace = None,
+    options: question.OptionWords = None,
+    early: Annotated[
+        bool, typer.Option("--early", help="Stop once buffers are assigned. Speaks for device memory only.")
+    ] = False,
+    headroom: Annotated[
+        str | None, typer.Option(metavar="5%|2GiB", help="Exit 1 unless this much of the limit stays free.")
+    ] = None,
+    fail_on: Annotated[
+        list[str] | None, typer.Option(metavar="CODE", help="Exit 1 on a finding, such as not_donated.")
+    ] = None,
+    no_cache: Annotated[
+        bool, typer.Option("--no-cache", help="Neither read nor write the result cache.")
+    ] = False,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Give up after this long. The default is 1800.")
+    ] = None,
+    json: json_output.JsonPath = None,
+    verbose: Annotated[
+        bool, typer.Option("-v", "--verbose", help="Show the compiler's log and your program's output.")
+    ] = False,
+) -> None:
+    """Will this step fit on that target, and why?
+
+    \b
+    podfit check -m llama3.1-8b -t h100-16 per_device_batch_size=2 max_target_length=8192
+    podfit check --program step.py:build -t h100-8 batch=32
+    """
+    from podfit._src.api import answer
+    from podfit._src.api.gate import Gate
+    from podfit._src.render.live import Display
+
+    faults = Faults()
+    gate = Gate.parse(headroom, fail_on or [], faults)
+    if timeout is not None and not timeout > 0:
+        faults.append(f"--timeout {timeout:g}: it must be more than 0 seconds.")
+    request = question.request(words, model, target, program, options, context.obj or (), faults)
+
+    display = Display(show_report=json != "-", verbose=verbose)
+    display.notices(request.notices)
+    with display:
+        report = answer.answer(
+            request, answer.Manner(early, not no_cache, timeout or answer.DEFAULT_TIMEOUT_SECONDS, display)
+        )
+    display.result(report, gate.objections(report))
+    json_output.write(json, report.model_dump(mode="json"))
+    raise typer.Exit(gate.status(report))

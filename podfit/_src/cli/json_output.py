@@ -1,0 +1,23 @@
+"""The `--json` flag that every command has."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+JsonPath = Annotated[
+    str | None,
+    typer.Option(
+        "--json", metavar="PATH", help="Write the result as JSON to a path or URL; - is standard output."
+    ),
+]
+
+
+def write(destination: str | None, content: dict[str, Any]) -> None:
+    from podfit._src.files import write_output
+
+    text = json.dumps(content, indent=2)
+    if destination == "-":
+        print(text)
+    elif destination is not None:
+        write_output(destination, f"{text}\n".encode())

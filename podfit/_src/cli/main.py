@@ -1,0 +1,57 @@
+"""`podfit`. Commands import what they need when they run, which keeps `--help` quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from podfit._src.cli import check, models, targets
+from podfit._src.errors import PodfitError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(check.check)
+app.command()(targets.targets)
+app.command()(models.models)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from podfit._src import versions
+
+        print(f"podfit {versions.installed('podfit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _podfit(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Will this JAX step fit on that TPU or GPU pod, and why? From the real compiler, without the hardware.
+
+    Exit status: 0 yes, 1 no, 2 the input is wrong, 3 no answer.
+    """
+
+
+def main() -> None:
+    words = sys.argv[1:]
+    cut = words.index("--") if "--" in words else len(words)
+    try:
+        app(words[:cut], prog_name="podfit", obj=tuple(words[cut + 1 :]))
+    except PodfitError as error:
+        from podfit._src.render.terminal import plain
+
+        for fault in error.faults:
+            print(f"error: {plain(fault).plain}", file=sys.stderr)
+        sys.exit(2)
+    except Exception:
+        # Python's own status for this is 1, which here means "does not fit".
+        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+        sys.exit(3)

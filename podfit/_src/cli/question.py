@@ -1,0 +1,81 @@
+"""The words that name a program, a target and options, for every command that compiles."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from podfit._src.errors import Faults
+
+if TYPE_CHECKING:
+    from podfit._src.api.request import Request
+
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[CONFIG.yml] [KEY=VALUE]...",
+        help="Settings under MaxText's names, or the keyword arguments of your program's function.",
+    ),
+]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        "-m",
+        "--model",
+        metavar="MODEL",
+        help="A name from `podfit models`, or a Hugging Face config.json, folder or id.",
+    ),
+]
+Target = Annotated[
+    str | None,
+    typer.Option("-t", "--target", metavar="TARGET", help="A name from `podfit targets`, such as h100-16."),
+]
+ProgramPlace = Annotated[
+    str | None,
+    typer.Option(
+        "--program",
+        metavar="FILE.py:NAME",
+        help="Your own function, which takes the devices and returns jax.jit(...).trace(...). Words after -- become its sys.argv.",
+    ),
+]
+OptionWords = Annotated[
+    list[str] | None,
+    typer.Option("-O", "--option", metavar="NAME=VALUE", help="An XLA option for this compile."),
+]
+
+
+def request(
+    words: list[str] | None,
+    model: str | None,
+    target: str | None,
+    place: str | None,
+    option_words: list[str] | None,
+    argv: tuple[str, ...],
+    faults: Faults,
+) -> "Request":
+    from podfit._src.api import request as request_lib
+    from podfit._src.program import Program
+    from podfit._src.settings import sources
+
+    given = sources.read_words(words or [], faults)
+    command = dict(given.command)
+    for key, flag, value in (
+        ("model_name", "-m", None if place else model),
+        ("compile_topology", "-t", target),
+    ):
+        if value is not None and command.setdefault(key, value) != value:
+            faults.append(f"{flag} {value} and {key}={command[key]} disagree. Give one of them.")
+
+    program = None
+    if place is not None:
+        program = Program(place)  # stands in if the place is wrong, so that the other faults are found too
+        with faults.gathering():
+            program = Program.from_text(place, argv)
+        if model:
+            faults.append("-m and --program each name what to check. Give one of them.")
+    elif argv:
+        faults.append("Words after -- are for a --program, and there is none.")
+
+    pairs = [word.partition("=") for word in option_words or []]
+    faults += [f"-O {name}: write -O name=value." for name, equals, _ in pairs if not equals]
+    options = request_lib.named_options({name: value for name, _, value in pairs}, "-O")
+    return request_lib.prepare(sources.Given(given.file, command), program, options, faults, from_text=True)

@@ -1,0 +1,37 @@
+"""The one error that users see."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class PodfitError(Exception):
+    """The input is wrong. `faults` holds one message for each thing to mend."""
+
+    def __init__(self, *faults: str) -> None:
+        super().__init__(*faults)
+        self.faults = faults
+
+    def __str__(self) -> str:
+        return "\n".join(self.faults)
+
+
+class Faults(list[str]):
+    """Gathers faults from independent checks, so that users see them all at once."""
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        try:
+            yield
+        except PodfitError as error:
+            self.extend(error.faults)
+
+    def raise_any(self) -> None:
+        if self:
+            raise PodfitError(*dict.fromkeys(self))
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append that names the nearest known words, or nothing."""
+    nearest = difflib.get_close_matches(word[:100].lower(), list(known), n=3)
+    return f" Did you mean {' or '.join(nearest)}?" if nearest else ""

@@ -1,0 +1,51 @@
+"""Bounded reads and atomic writes."""
+
+import uuid
+from pathlib import Path
+
+from podfit._src.errors import PodfitError
+from podfit._src.sizes import format_bytes
+
+MAX_INPUT_BYTES = 2**20
+
+
+def read_input(path: Path) -> bytes:
+    """The bytes of a settings or model file."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_INPUT_BYTES + 1)
+    except OSError as error:
+        raise PodfitError(f"{path}: cannot read it: {error.strerror}.") from None
+    if len(data) > MAX_INPUT_BYTES:
+        raise PodfitError(f"{path} is larger than the limit of {format_bytes(MAX_INPUT_BYTES)}.")
+    return data
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Readers see the old file or the new one, never a part."""
+    if path.exists() and not path.is_file():  # /dev/null or a pipe must not be replaced
+        path.write_bytes(data)
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_output(destination: str, data: bytes) -> None:
+    """Write to a path or an fsspec URL that the user named."""
+    try:
+        if "://" in destination:
+            import fsspec
+
+            filesystem, path = fsspec.url_to_fs(destination)
+            with filesystem.transaction, filesystem.open(path, "wb") as file:
+                file.write(data)
+        else:
+            write_atomically(Path(destination).expanduser(), data)
+    except (OSError, ValueError, ImportError) as error:
+        raise PodfitError(f"Cannot write {destination}: {error}") from None

@@ -1,0 +1,1 @@
+"""The built-in language model and its train step."""

@@ -1,0 +1,65 @@
+"""Compiler options and flags: where each comes from, and which one wins."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from podfit._src.errors import PodfitError
+from podfit._src.files import read_input
+
+FLAG_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
+
+OptionValue = bool | int | float | str
+
+
+class Choice(NamedTuple):
+    value: OptionValue
+    source: str
+
+
+Options = dict[str, Choice]
+
+
+def parse_flags(text: str, source: str) -> Options:
+    """Read `--name=value --switch`. Values stay text, which XLA converts, but for booleans."""
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise PodfitError(f"{source}: {error}.") from None
+    options = {}
+    for word in words:
+        if not (flag := re.fullmatch(r"--([\w.-]+)(?:=(.*))?", word, re.DOTALL)):
+            raise PodfitError(f"{source}: {word!r} is not a flag. Write --name=value.")
+        options[flag[1]] = choice("true" if flag[2] is None else flag[2], source)
+    return options
+
+
+def choice(value: OptionValue, source: str) -> Choice:
+    # As a per-compile option XLA refuses the "true" that it takes as a flag.
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        value = value.lower() == "true"
+    return Choice(value, source)
+
+
+def from_environment(environment: Mapping[str, str], platform: str) -> Options:
+    """The flags that the compiler will read from the environment by itself."""
+    options: Options = {}
+    for variable in FLAG_VARIABLES if platform == "tpu" else FLAG_VARIABLES[:1]:
+        text = environment.get(variable, "").strip()
+        if (
+            variable == "XLA_FLAGS" and text and not text.startswith("-")
+        ):  # XLA takes this for a file of flags
+            try:
+                text = read_input(Path(text)).decode(errors="replace")
+            except PodfitError as error:
+                raise PodfitError(f"XLA_FLAGS must hold --name=value flags or name a file. {error}") from None
+        options |= parse_flags(text, variable)
+    return options
+
+
+def dump_folder(options: Options) -> Path | None:
+    """Where the user asked for a dump of their own."""
+    value = options["xla_dump_to"].value if "xla_dump_to" in options else ""
+    return Path(str(value)).absolute() if value not in ("", "-") else None

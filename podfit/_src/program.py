@@ -1,0 +1,85 @@
+"""Programs as recipes, since a traced program cannot cross processes."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from podfit._src.errors import PodfitError
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A user's `build` function: in a file, in a module, or pickled."""
+
+    label: str
+    name: str = "build"
+    file: Path | None = None
+    module: str | None = None
+    pickled: bytes | None = None
+    keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    argv: tuple[str, ...] = ()
+
+    @classmethod
+    def from_text(cls, text: str, argv: tuple[str, ...] = ()) -> "Program":
+        """Parse `FILE.py:NAME` or `package.module:name`. The name defaults to `build`."""
+        place, colon, name = text.rpartition(":")
+        if not colon or not re.fullmatch(r"[\w.]+", name) or name.endswith(".py"):
+            place, name = text, "build"
+        if not place.endswith(".py") and re.fullmatch(r"\w+(\.\w+)*", place):
+            return cls(text, name, module=place, argv=argv)
+        file = Path(place).expanduser().absolute()
+        if len(place) > 4096 or not file.is_file():
+            raise PodfitError(f"--program {text}: no such file. Give FILE.py:NAME or package.module:name.")
+        return cls(text, name, file=file, argv=argv)
+
+    @classmethod
+    def from_function(cls, function: Callable[..., Any]) -> "Program":
+        import cloudpickle
+
+        name = getattr(function, "__name__", type(function).__name__)
+        try:
+            return cls(name, name, pickled=cloudpickle.dumps(function))
+        except Exception as error:
+            raise PodfitError(
+                f"{name} cannot be sent to the compiling process: {error}. "
+                "Create devices, meshes and open files inside the function."
+            ) from error
+
+
+@dataclasses.dataclass(frozen=True)
+class Argument:
+    """One array that a lowered program takes."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    item_bytes: float
+    shard_shape: tuple[int, ...] | None  # None where the compiler is free to choose
+    on_host: bool = False
+    returned: bool = False  # a result has its shape and type, so it is probably state
+
+    @property
+    def global_bytes(self) -> int:
+        return math.ceil(math.prod(self.shape) * self.item_bytes)
+
+    def least_bytes(self, devices: int) -> int:
+        """What one device holds of it, at the least."""
+        if self.shard_shape is None:
+            return self.global_bytes // devices
+        return math.ceil(math.prod(self.shard_shape) * self.item_bytes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """What is known of one lowered program before it is compiled."""
+
+    name: str
+    devices: int
+    arguments: tuple[Argument, ...]
+    unused: tuple[Argument, ...] = ()  # arguments that JAX drops before the compiler sees them
+    leading_tokens: int = 0  # ordered effects, which the compiler takes before the arguments
+    fingerprint: str = ""
+    home: str = ""  # source lines under this folder are the user's own, even in site-packages

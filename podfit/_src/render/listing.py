@@ -1,0 +1,44 @@
+"""The tables of `podfit targets` and `podfit models`."""
+
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from podfit._src.sizes import format_bytes
+
+
+def targets(rows: list[dict[str, Any]]) -> RenderableType:
+    table = Table(
+        Column("name", no_wrap=True),
+        "device",
+        Column("memory", justify="right", no_wrap=True),
+        "N",
+        box=None,
+        pad_edge=False,
+    )
+    for row in rows:
+        table.add_row(
+            row["name"],
+            row["device_kind"],
+            format_bytes(row["memory_bytes"]) if row["memory_bytes"] else "",
+            row["sizes"],
+        )
+    remarks = (
+        "\nJAX takes 75% of a GPU's memory unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.\n"
+        "N counts cores on v4 and v5p, two to a device. TPUs also go by shape: v6e-4x8, tpu7x-4x4x8.\n"
+        "compile_topology_num_slices=K multiplies any target but local."
+    )
+    return Group(table, Text(remarks, "dim"))
+
+
+def models(rows: list[dict[str, Any]]) -> RenderableType:
+    sizes = ("parameters", "layers", "width", "heads", "kv_heads", "vocabulary")
+    columns = (Column(size.replace("kv_", "KV "), justify="right") for size in sizes)
+    table = Table("name", *columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(row["name"], *(f"{row[size]:,}" for size in sizes))
+    aliases = ", ".join(alias for row in rows for alias in row["aliases"])
+    remarks = f"\nAlso {aliases}.\n-m also takes a Llama, Qwen3 or Mistral config.json, its folder, or a Hugging Face hub id."
+    return Group(table, Text(remarks, "dim"))

@@ -1,0 +1,167 @@
+"""A report on one screen. Names come from users' programs, so all text goes in as `Text`, never as markup."""
+
+import collections
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from podfit._src.report import Memory, Report
+from podfit._src.sizes import format_bytes
+
+_BUFFER_ROWS = 6
+_BAR_WIDTH = 24
+_HEADLINES = {
+    "fits": ("FITS", "bold green"),
+    "does_not_fit": ("DOES NOT FIT", "bold red"),
+    "compiled": ("COMPILED", "bold cyan"),
+    "no_answer": ("NO ANSWER", "bold yellow"),
+}
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Control characters would be commands to the terminal."""
+    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text), style)
+
+
+def headline(report: Report, *, pending: bool = False) -> Text:
+    """The verdict, use and limit. `pending` is for a report whose compile has yet to finish."""
+    word, style = ("BUFFERS ASSIGNED", "bold") if pending else _HEADLINES[report.verdict]
+    line = Text.assemble((word, style))
+    if memory := report.memory:
+        bound = "" if memory.origin == "compiler" else "at least "
+        line.append(f"  {bound}{format_bytes(memory.total_bytes)}", "bold")
+        if memory.limit_bytes is None:
+            line.append(" a device; no limit is known (set memory_limit=)")
+        else:
+            spare = memory.limit_bytes - memory.total_bytes
+            line.append(
+                f" of {format_bytes(memory.limit_bytes)} a device ({memory.total_bytes / memory.limit_bytes:.0%})"
+            )
+            if spare < 0 or (report.fits and not pending):
+                line.append(f", {format_bytes(abs(spare))} {'over' if spare < 0 else 'free'}")
+    return line.append("\n").append(plain(report.reason)) if report.reason else line
+
+
+def screen(report: Report, *, pending: bool = False) -> RenderableType:
+    parts: list[RenderableType] = [headline(report, pending=pending), _facts(report, pending)]
+    if report.memory:
+        title = "Arguments" if report.stage == "arguments" else "Memory at the peak"
+        parts += [
+            *_section(title, _roles(report.memory)),
+            *_section("Largest buffers", _buffers(report.memory)),
+        ]
+    if report.findings:
+        parts += _section(
+            "Findings", _labelled((finding.code, finding.message) for finding in report.findings)
+        )
+    if report.advice:
+        parts += _section("Try next", _labelled(("-", step) for step in report.advice))
+    notes = [note for note in report.notes if not (pending and "ended early" in note)]
+    if notes:
+        parts += [Text(), *(plain(note, "dim") for note in notes)]
+    return Group(*parts)
+
+
+def _section(title: str, body: RenderableType) -> list[RenderableType]:
+    return [Text(), Text(title, "bold"), Padding(body, (0, 0, 0, 2), expand=False)]
+
+
+def _labelled(rows: Iterable[tuple[str, str]], style: str = "yellow") -> Table:
+    table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 1))
+    for label, text in rows:
+        table.add_row(plain(label, style), plain(text))
+    return table
+
+
+def _facts(report: Report, pending: bool) -> RenderableType:
+    return Padding(_labelled(_fact_rows(report, pending), "dim"), (0, 0, 0, 2), expand=False)
+
+
+def _fact_rows(report: Report, pending: bool) -> Iterator[tuple[str, str]]:
+    target, memory = report.target, report.memory
+    if model := report.model:
+        yield (
+            "model",
+            (
+                f"{model.name}, {model.parameters:,} parameters, batch {model.global_batch_size} × {model.sequence_length}, "
+                f"{model.attention} attention"
+            ),
+        )
+    else:
+        yield "program", report.program or ""
+    slices = f" in {target.slices} slices" if target.slices > 1 else ""
+    mesh = "".join(f", {axis}={size}" for axis, size in report.model.mesh.items()) if report.model else ""
+    yield "target", f"{target.name}: {target.devices} × {target.device_kind}{slices}{mesh}"
+    if memory and memory.limit_origin:
+        yield "limit", memory.limit_origin
+    if memory and memory.host_bytes:
+        limit = (
+            f" of {format_bytes(memory.host_limit_bytes)}"
+            if memory.host_limit_bytes
+            else " (no host_memory_limit given)"
+        )
+        yield (
+            "host",
+            f"{format_bytes(memory.host_bytes)} offloaded a device, {format_bytes(memory.host_total_bytes)} a host{limit}",
+        )
+    if len(report.steps) > 1:
+        rows = [
+            f"{name} {format_bytes(size)}{' (shown)' * (name == report.step)}"
+            for name, size in report.steps.items()
+        ]
+        yield "steps", ", ".join(rows)
+    by_source = collections.defaultdict(list)
+    for name, option in report.options.items():
+        by_source[option.source].append(f"{name}={option.value}")
+    for source, options in by_source.items():
+        yield "options", f"{' '.join(options)} ({source})"
+    versions = ", ".join(
+        f"{name} {version}"
+        for name, version in report.versions.items()
+        if name == "jax" or "plugin" in name or "tpu" in name
+    )
+    done = "; compiled, not run" if report.stage == "full" and not pending else ""
+    yield "compiler", versions + done + ("; from the result cache" if report.cached else "")
+
+
+def _roles(memory: Memory) -> Table:
+    table = Table.grid(Column(), Column(justify="right"), Column(justify="right"), Column(), padding=(0, 2))
+    shown = {role: size for role, size in memory.by_role.items() if size >= 0.005 * memory.total_bytes}
+    if rest := memory.total_bytes - sum(shown.values()):
+        shown["the rest"] = rest
+    for role, size in shown.items():
+        share = size / memory.total_bytes
+        table.add_row(
+            role.replace("_", " "),
+            format_bytes(size),
+            f"{share:.0%}",
+            Text("■" * round(share * _BAR_WIDTH), "cyan"),
+        )
+    return table
+
+
+def _buffers(memory: Memory) -> Table:
+    groups = collections.Counter((b.bytes, b.name, b.shape, b.source) for b in memory.buffers)
+    columns = (
+        Column(justify="right", no_wrap=True),
+        Column(overflow="fold"),
+        Column(no_wrap=True),
+        Column(overflow="fold"),
+    )
+    table = Table.grid(*columns, padding=(0, 2))
+    for (size, name, shape, source), count in sorted(groups.items(), key=lambda row: -row[0][0] * row[1])[
+        :_BUFFER_ROWS
+    ]:
+        amount = format_bytes(size) if count == 1 else f"{count} × {format_bytes(size)}"
+        table.add_row(amount, plain(name), plain(shape, "cyan"), plain(_short(source or ""), "dim"))
+    return table
+
+
+def _short(source: str) -> str:
+    source = re.sub(r".*/(?:site|dist)-packages/|.*/(?=podfit/_src/)", "", source)
+    return source.removeprefix(f"{Path.cwd()}/").replace("podfit/_src/", "")

@@ -1,0 +1,1 @@
+"""Settings from files, variables and the command line, checked before anything compiles."""

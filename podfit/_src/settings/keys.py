@@ -1,0 +1,106 @@
+"""Sorts each key into honoured, accepted or refused. None is dropped silently."""
+
+import functools
+import json
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from importlib import resources
+from typing import Any
+
+from podfit._src.errors import Faults, did_you_mean
+from podfit._src.settings.schema import Settings
+from podfit._src.settings.text import typed
+
+_WITHOUT_EFFECT = """log_* gcs_metrics metrics_file profiler* profile_* skip_first_n_steps_for_profiler *goodput*
+    reuse_example_batch async_checkpointing checkpoint_storage_* tokenizer_type hf_* grain_* train_split
+    train_data_columns use_sft enable_dropout enable_nnx pure_nnx*"""
+
+_KERNEL_CHOICES = """use_tokamax_* use_gmm_v2 use_splash_scheduler use_custom_sort_vjp use_random_routing tile_*
+    wi_tile_* wo_tile_* max_segments_per_seq sa_*_layout"""
+
+_NOT_YET = """num_experts num_experts_per_tok base_moe_mlp_dim sparse_matmul megablox capacity_factor
+    use_ring_of_experts shard_exp_on_fsdp fsdp_shard_on_exp moe_mlpw* mla_q mla_kv *_wa_proj quantization
+    [di]c[ni]_fsdp_transpose_parallelism [di]c[ni]_context_parallelism [di]c[ni]_expert_parallelism
+    [di]c[ni]_pipeline_parallelism num_pipeline_microbatches num_layers_per_pipeline_stage
+    context_parallel_strategy custom_mesh_and_rule shard_mode sharding_tolerance shard_optimizer_over_data
+    debug_sharding opt_type muon_* lora.* trainable_parameters_mask compiled_trainstep_file dump_hlo* dump_jaxpr*"""
+
+# Keys that MaxText knows and its list of defaults leaves out.
+_UNLISTED_DEFAULTS = {"fsdp_shard_on_exp": False, "lora.enable_lora": False, "lora.lora_rank": 0}
+
+
+@functools.cache
+def maxtext_defaults() -> dict[str, Any]:
+    table = resources.files(__package__).joinpath("maxtext_keys.tsv").read_text(encoding="utf-8")
+    rows = (line.split("\t") for line in table.splitlines() if not line.startswith("#"))
+    return {key: json.loads(value) for value, keys in rows for key in keys.split()} | _UNLISTED_DEFAULTS
+
+
+def _plain(value: Any) -> Any:
+    value = typed(str(value) if isinstance(value, str) else value)
+    return None if value in ([], {}) else value
+
+
+def at_default(key: str, value: Any) -> bool:
+    defaults = maxtext_defaults()
+    return key in defaults and _plain(value) == _plain(defaults[key])
+
+
+def _matches(key: str, patterns: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns.split())
+
+
+def is_known(key: str) -> bool:
+    return key in Settings.model_fields or key in maxtext_defaults()
+
+
+def with_options_nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Move each `compiler_options.NAME` into the `compiler_options` mapping."""
+    prefix = "compiler_options."
+    rest = {key: value for key, value in values.items() if not key.startswith(prefix)}
+    if dotted := {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}:
+        nested = rest.get("compiler_options")
+        rest["compiler_options"] = (nested if isinstance(nested, dict) else {}) | dotted
+    return rest
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Give each setting one spelling, whether it came dotted or nested."""
+    flat = with_options_nested(values)
+    if isinstance(flat.get("lora"), dict):
+        flat |= {f"lora.{name}": value for name, value in flat.pop("lora").items()}
+    return flat
+
+
+def honoured(values: Mapping[str, Any], faults: Faults, notices: list[str]) -> dict[str, Any]:
+    """The keys that podfit acts on. Every other key is a fault, a notice, or at MaxText's default."""
+    without_effect, kernel_choices = [], []
+    for key, value in values.items():
+        if key in Settings.model_fields or at_default(key, value):
+            continue
+        if _matches(key, _WITHOUT_EFFECT):
+            without_effect.append(key)
+        elif _matches(key, _KERNEL_CHOICES):
+            kernel_choices.append(key)
+        else:
+            faults.append(refusal(key, value))
+    notices += _notice(without_effect, "no effect on the step.")
+    notices += _notice(
+        kernel_choices, "a choice among MaxText's kernels, so MaxText's own memory may differ."
+    )
+    return {key: value for key, value in values.items() if key in Settings.model_fields}
+
+
+def _notice(keys: Iterable[str], remark: str) -> list[str]:
+    return [f"{', '.join(keys)}: {remark}"] if keys else []
+
+
+def refusal(key: str, value: Any) -> str:
+    defaults = maxtext_defaults()
+    if key not in defaults and not key.startswith("lora."):
+        return f"Unknown setting {key[:80]!r}.{did_you_mean(key, Settings.model_fields) or did_you_mean(key, defaults)}"
+    fix = "Leave it out" + (
+        "." if defaults.get(key) is None else f", or at its default, {json.dumps(defaults[key])}."
+    )
+    what = "podfit does not support yet" if _matches(key, _NOT_YET) else "podfit lacks"
+    return f"{key}={str(value)[:80]}: a MaxText setting that {what}. {fix}"

@@ -1,0 +1,60 @@
+"""Which of a layer's named tensors the backward pass keeps, and where."""
+
+from typing import NamedTuple
+
+from podfit._src.errors import Faults, did_you_mean
+from podfit._src.settings.schema import Settings
+
+LAYER_INPUT = "decoder_layer_input"
+
+_QKV = ("query_proj", "key_proj", "value_proj", "qkv_proj")
+_PROJECTIONS = (*_QKV, "out_proj", "mlpwi_0", "mlpwi_1", "mlpwi", "mlpwo")
+_TENSORS = (LAYER_INPUT, "context", *_PROJECTIONS)
+
+
+class Kept(NamedTuple):
+    on_device: tuple[str, ...] = ()
+    on_host: tuple[str, ...] = ()
+
+
+# None keeps everything. The layer's input is always kept, on the device unless it is named for the host.
+POLICIES: dict[str, Kept | None] = {
+    "full": Kept(),
+    "save_out_proj": Kept(("out_proj",)),
+    "save_qkv_proj": Kept(_QKV),
+    "qkv_proj_offloaded": Kept(on_host=_QKV),
+    "save_dot_except_mlp": Kept((*_QKV, "out_proj")),
+    "save_dot_with_context_except_mlp": Kept((*_QKV, "out_proj", "context")),
+    "save_dot_except_mlpwi": Kept((*_QKV, "out_proj", "mlpwo")),
+    "minimal": Kept(_PROJECTIONS),
+    "minimal_offloaded": Kept(on_host=_PROJECTIONS),
+    "minimal_with_context": Kept((*_PROJECTIONS, "context")),
+    "minimal_flash": Kept((*_PROJECTIONS, "context")),
+    "none": None,
+}
+
+
+def kept(settings: Settings, faults: Faults, notices: list[str]) -> Kept | None:
+    policy = settings.remat_policy.lower()
+    places = {name: getattr(settings, name) for name in _TENSORS}
+    changed = [name for name, place in places.items() if place != Settings.model_fields[name].default]
+    if policy == "custom":
+        absent = _absent(settings)
+        if idle := [name for name in changed if name in absent]:
+            notices.append(f"{', '.join(idle)}: no such tensor with these fused_qkv and fused_mlp.")
+        on_device, on_host = (
+            tuple(name for name in changed if places[name] == at) for at in ("device", "offload")
+        )
+        return Kept(on_device, on_host)
+    if policy not in POLICIES:
+        names = ["custom", *POLICIES]
+        hint = did_you_mean(policy, names) or f" The policies are {', '.join(names)}."
+        faults.append(f"remat_policy={settings.remat_policy[:80]}: no such policy.{hint}")
+    elif changed:
+        notices.append(f"{', '.join(changed)}: no effect without remat_policy=custom.")
+    return POLICIES.get(policy)
+
+
+def _absent(settings: Settings) -> tuple[str, ...]:
+    attention = _QKV[:3] if settings.fused_qkv else _QKV[3:]
+    return (*attention, *(("mlpwi_0", "mlpwi_1") if settings.fused_mlp else ("mlpwi",)))

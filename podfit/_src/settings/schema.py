@@ -1,0 +1,170 @@
+"""The settings that podfit honours, under MaxText's names and with its meanings."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
+
+from podfit._src.errors import Faults
+from podfit._src.settings.text import typed
+
+
+def _number(value: Any) -> Any:
+    number = typed(str(value)) if isinstance(value, str) else value
+    if isinstance(number, bool):
+        raise ValueError("expected a number")
+    return number
+
+
+def _names(value: Any) -> Any:
+    if isinstance(value, str) or value is None:
+        return (value,) if typed(value) else ()
+    return value
+
+
+Int = Annotated[int, BeforeValidator(_number)]
+Count = Annotated[int, BeforeValidator(_number), Field(ge=1, lt=2**31)]
+Amount = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[float, BeforeValidator(_number), Field(gt=0, lt=2**31)]
+Share = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1)]
+Parallelism = Annotated[int, BeforeValidator(_number), Field(ge=-1, lt=2**31)]
+Bytes = Annotated[ByteSize, BeforeValidator(_number), Field(gt=0)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+Dtype = Literal["bfloat16", "float16", "float32"]
+Place = Literal["remat", "device", "offload"]
+Rules = tuple[tuple[str, Names], ...]
+
+MAX_LAYERS = 1024
+
+
+class CompileSettings(BaseModel):
+    """What applies to every program. For a user's program, all other keys are its own."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), defer_build=True)
+
+    compile_topology: str | None = None
+    compile_topology_num_slices: Count = 1
+    compile_xla_flags: str = ""
+    compiler_options: dict[str, bool | int | float | str] = Field(default_factory=dict)
+    memory_limit: Bytes | None = None
+    host_memory_limit: Bytes | None = None
+
+
+class Settings(CompileSettings):
+    """Everything about the built-in model."""
+
+    hardware: Literal["gpu", "gpu_multiprocess", "cpu"] | None = None
+
+    model_name: str = "default"
+    override_model_config: bool = False
+    base_emb_dim: Count = 2048
+    base_mlp_dim: Count = 7168
+    base_num_decoder_layers: Count = 16
+    base_num_query_heads: Count = 16
+    base_num_kv_heads: Count = 16
+    head_dim: Count = 128
+    vocab_size: Count = 32_000
+    global_parameter_scale: Count = 1
+    logits_via_embedding: bool = False
+    rope_max_timescale: Positive = 10_000
+    normalization_layer_epsilon: Amount = 1e-5
+    fused_qkv: bool = False
+    fused_mlp: bool = False
+    use_iota_embed: bool = False
+    scan_layers: bool = True
+
+    per_device_batch_size: Positive = 12
+    global_batch_size: Count | None = None
+    max_target_length: Count = 2048
+    gradient_accumulation_steps: Count = 1
+    packing: bool = True
+    num_vocab_tiling: Count = 1
+
+    dtype: Dtype = "bfloat16"
+    weight_dtype: Dtype = "float32"
+    grad_dtype: Dtype = "float32"
+    mu_dtype: Dtype | None = None
+    logits_dot_in_fp32: bool = False
+
+    attention: Literal["autoselected", "dot_product", "flash", "cudnn_flash_jax", "cudnn_flash_te"] = (
+        "autoselected"
+    )
+    sa_block_q: Count = 512
+    sa_block_kv: Count = 512
+    sa_block_kv_compute: Count = 512
+    sa_block_q_dkv: Count = 512
+    sa_block_kv_dkv: Count = 512
+    sa_block_kv_dkv_compute: Count = 512
+    sa_block_q_dq: Count = 512
+    sa_block_kv_dq: Count = 512
+    sa_use_fused_bwd_kernel: bool = False
+
+    ici_data_parallelism: Parallelism = 1
+    ici_fsdp_parallelism: Parallelism = -1
+    ici_tensor_parallelism: Parallelism = 1
+    dcn_data_parallelism: Parallelism = -1
+    dcn_fsdp_parallelism: Parallelism = 1
+    dcn_tensor_parallelism: Parallelism = 1
+    allow_split_physical_axes: bool = False
+    mesh_axes: Names = ("data", "fsdp", "tensor")
+    logical_axis_rules: Rules | None = None
+    override_logical_axis_rules: bool = False
+    data_sharding: tuple[Names, ...] | None = None
+
+    remat_policy: str = "full"
+    decoder_layer_input: Literal["device", "offload"] = "device"
+    context: Place = "remat"
+    query_proj: Place = "remat"
+    key_proj: Place = "remat"
+    value_proj: Place = "remat"
+    qkv_proj: Place = "remat"
+    out_proj: Place = "remat"
+    mlpwi_0: Place = "remat"
+    mlpwi_1: Place = "remat"
+    mlpwi: Place = "remat"
+    mlpwo: Place = "remat"
+    optimizer_memory_host_offload: bool = False
+    parameter_memory_host_offload: bool = False
+
+    learning_rate: Amount = 3e-5
+    warmup_steps_fraction: Share = 0.1
+    learning_rate_final_fraction: Amount = 0.1
+    learning_rate_schedule_steps: Annotated[Int, Field(ge=-1)] = -1
+    steps: Annotated[Int, Field(ge=-1)] = 150_001
+    adam_b1: Share = 0.9
+    adam_b2: Share = 0.95
+    adam_eps: Amount = 1e-8
+    adam_weight_decay: Amount = 0.1
+    gradient_clipping_threshold: Amount = 1
+
+    # These describe a run. `check` takes them and opens no data, tokenizer or checkpoint.
+    run_name: str = ""
+    base_output_directory: str = ""
+    dataset_type: str = "synthetic"
+    dataset_path: str = ""
+    tokenizer_path: str = ""
+    load_parameters_path: str = ""
+    enable_checkpointing: bool = True
+    checkpoint_period: Int = 10_000
+    jax_cache_dir: str = ""
+    skip_jax_distributed_system: bool = False
+
+
+Schema = TypeVar("Schema", bound=CompileSettings)
+
+
+def validate(schema: type[Schema], values: Mapping[str, Any], faults: Faults) -> tuple[Schema, set[str]]:
+    """The settings, and the keys that were at fault. Those keep their defaults, so that checking can go on."""
+    # An empty value means "not set", but for a policy, where `none` is a name.
+    given = {key: value for key, value in values.items() if key == "remat_policy" or not _is_empty(value)}
+    try:
+        return schema.model_validate(given), set()
+    except ValidationError as error:
+        problems = {str(problem["loc"][0]): problem["msg"] for problem in error.errors()}
+    for key, problem in problems.items():
+        faults.append(f"{key}={str(given.pop(key))[:80]}: {problem.removeprefix('Value error, ')}.")
+    return schema.model_validate(given), set(problems)
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and typed(str(value)) is None)

@@ -1,0 +1,1 @@
+"""Hardware that we do not have, by name."""

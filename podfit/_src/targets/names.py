@@ -1,0 +1,103 @@
+"""From a target's name to the target."""
+
+import math
+import re
+from typing import NamedTuple
+
+from podfit._src.errors import PodfitError, did_you_mean
+from podfit._src.targets.gpu import CARDS, GPUS_PER_HOST
+from podfit._src.targets.target import Target
+from podfit._src.targets.tpu import GENERATIONS, Slice
+
+MAX_DEVICES = 131_072
+MAX_CPU_DEVICES = 512  # each one costs XLA three threads
+
+_ALIASES = {"v5litepod": "v5e", "a100-80gb": "a100"}
+
+
+def resolve(name: str, slices: int = 1) -> Target:
+    """The target of that name. `local` has no description: only JAX can say what is attached."""
+    text = name.strip().lower()
+    parts = re.fullmatch(r"(.+)-(\d{1,12}(?:x\d{1,6}){0,2})", "h100-8" if text == "a3" else text)
+    family = _ALIASES.get(parts[1], parts[1]) if parts else None
+    if parts and family in GENERATIONS:
+        target = _tpu(text, family, parts[2], slices)
+    elif parts and family in CARDS and parts[2].isdecimal():
+        target = _gpu(text, family, int(parts[2]), slices)
+    elif parts and family == "cpu" and parts[2].isdecimal():
+        target = Target(text, "cpu", "cpu", int(parts[2]), slices, int(parts[2]), slices)
+    else:
+        examples = [f"{family}-8" for family in (*CARDS, *GENERATIONS, "cpu")]
+        raise PodfitError(
+            f"Unknown target {name[:80]!r}.{did_you_mean(text, [*examples, 'a3', 'local'])} "
+            "`podfit targets` lists them."
+        )
+    limit = MAX_CPU_DEVICES if target.platform == "cpu" else MAX_DEVICES
+    if not 1 <= target.devices <= limit:
+        raise PodfitError(
+            f"{text} × {slices} slice(s) is {target.devices:,} devices; podfit takes from 1 to {limit:,}."
+        )
+    return target
+
+
+def _gpu(name: str, family: str, count: int, slices: int) -> Target:
+    hosts, rest = divmod(count, GPUS_PER_HOST)
+    if hosts and rest:
+        raise PodfitError(
+            f"{name}: a host has {GPUS_PER_HOST} GPUs, and {count} is not a multiple of that. "
+            f"Use {family}-{count - rest} or {family}-{count - rest + GPUS_PER_HOST}."
+        )
+    card, per_host = CARDS[family], min(count, GPUS_PER_HOST)
+    return Target(name, "gpu", card.kind, per_host, max(hosts, 1) * slices, per_host, slices, card=card)
+
+
+def _tpu(name: str, family: str, size: str, slices: int) -> Target:
+    generation = GENERATIONS[family]
+    sides = tuple(int(side) for side in size.split("x"))
+    if len(sides) > 1:
+        shape = sides if generation.has_shape(sides) else None
+        count = math.prod(sides) * generation.count_per_chip
+    else:
+        count = sides[0]
+        shape = (
+            generation.shape_of(count // generation.count_per_chip) if count in generation.counts else None
+        )
+    if shape is None:
+        nearest = sorted(sorted(generation.counts, key=lambda valid: abs(valid - count))[:2])
+        raise PodfitError(
+            f"{name}: {family} has no such slice. The nearest are {family}-{nearest[0]} and {family}-{nearest[1]}."
+        )
+    tpu = Slice(generation, shape)
+    per_host = math.prod(tpu.chips_per_host) * generation.devices_per_chip
+    return Target(name, "tpu", generation.device_kind, tpu.devices, slices, per_host, slices, tpu=tpu)
+
+
+class Family(NamedTuple):
+    name: str
+    platform: str | None
+    device_kind: str
+    memory_bytes: int | None
+    sizes: str
+
+
+def families() -> list[Family]:
+    """Every kind of name that exists."""
+    rows = [
+        Family(f"{name}-N", "gpu", card.kind, card.memory_bytes, "1 to 8, or a multiple of 8")
+        for name, card in CARDS.items()
+    ]
+    rows.append(Family("a3", "gpu", CARDS["h100"].kind, CARDS["h100"].memory_bytes, "8 to a slice"))
+    for name, generation in GENERATIONS.items():
+        counts = generation.counts
+        sizes = ", ".join(map(str, counts))
+        if generation.rank == 3:
+            step = counts[-1] - counts[-2]
+            sizes = (
+                f"{', '.join(str(n) for n in counts if n < step)}, or a multiple of {step} up to {counts[-1]}"
+            )
+        rows.append(
+            Family(f"{name}-N", "tpu", generation.device_kind, int(generation.limit_gib * 2**30), sizes)
+        )
+    rows.append(Family("cpu-N", "cpu", "cpu", None, f"1 to {MAX_CPU_DEVICES}"))
+    rows.append(Family("local", None, "what is attached", None, ""))
+    return rows

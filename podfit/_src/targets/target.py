@@ -1,0 +1,28 @@
+"""What a target is."""
+
+import dataclasses
+from typing import Literal
+
+from podfit._src.targets.gpu import Card
+from podfit._src.targets.tpu import Slice
+
+Platform = Literal["gpu", "tpu", "cpu"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    name: str
+    platform: Platform
+    device_kind: str
+    ici_devices: int  # devices that share the fast interconnect: a TPU slice, or a host's GPUs
+    dcn_groups: int  # how many such groups the network joins
+    host_devices: int
+    slices: int = 1
+    card: Card | None = None
+    tpu: Slice | None = None
+    attached: bool = False
+    attached_limit_bytes: int | None = None
+
+    @property
+    def devices(self) -> int:
+        return self.ici_devices * self.dcn_groups

@@ -1,0 +1,82 @@
+"""TPU generations, and the rule from a device count to a slice's shape."""
+
+import dataclasses
+import math
+
+_CUBE = 4  # large 3D slices are built from 4x4x4 cubes
+_FLAT_SHAPES = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))
+_SMALL_SHAPES = ((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4))
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    topology_prefix: str
+    device_kind: str
+    limit_gib: float  # nominal; libtpu's own figure replaces it
+    max_chips: int
+    rank: int
+    count_per_chip: int = 1  # what the N of a name counts
+    devices_per_chip: int = 1
+    megacore: bool = False
+
+    def shape_of(self, chips: int) -> tuple[int, ...] | None:
+        """The slice of that many chips which is closest to a cube."""
+        if self.rank == 2 or chips < _CUBE**3:
+            return next((shape for shape in self._fixed_shapes if math.prod(shape) == chips), None)
+        cubes, rest = divmod(chips, _CUBE**3)
+        if rest or chips > self.max_chips:
+            return None
+        factors = [n for n in range(1, cubes + 1) if cubes % n == 0]
+        sides = [sorted((a, b, cubes // (a * b))) for a in factors for b in factors if cubes % (a * b) == 0]
+        return tuple(_CUBE * side for side in min(sides, key=sum))
+
+    def has_shape(self, shape: tuple[int, ...]) -> bool:
+        of_cubes = len(shape) == self.rank == 3 and all(side and side % _CUBE == 0 for side in shape)
+        return shape in self._fixed_shapes or (of_cubes and math.prod(shape) <= self.max_chips)
+
+    @property
+    def counts(self) -> list[int]:
+        """Every N that a name may have."""
+        chips = [math.prod(shape) for shape in self._fixed_shapes]
+        if self.rank == 3:
+            chips += range(_CUBE**3, self.max_chips + 1, _CUBE**3)
+        return [count * self.count_per_chip for count in chips]
+
+    @property
+    def _fixed_shapes(self) -> tuple[tuple[int, ...], ...]:
+        if self.rank == 2:
+            return _FLAT_SHAPES
+        return ((1, 1, 1), *_SMALL_SHAPES) if self.devices_per_chip > 1 else _SMALL_SHAPES
+
+
+GENERATIONS = {
+    "v4": Generation("v4", "TPU v4", 30.75, 4096, 3, count_per_chip=2, megacore=True),
+    "v5e": Generation("v5e", "TPU v5 lite", 15.75, 256, 2),
+    "v5p": Generation("v5", "TPU v5", 95.7, 8960, 3, count_per_chip=2, megacore=True),
+    "v6e": Generation("v6e", "TPU v6 lite", 31.25, 256, 2),
+    "tpu7x": Generation("tpu7x", "TPU7x", 94.7, 9216, 3, count_per_chip=2, devices_per_chip=2),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice:
+    generation: Generation
+    shape: tuple[int, ...]
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.shape) * self.generation.devices_per_chip
+
+    @property
+    def topology_name(self) -> str:
+        return f"{self.generation.topology_prefix}:{'x'.join(map(str, self.shape))}"
+
+    @property
+    def chips_per_host(self) -> tuple[int, int, int]:
+        return (1, 1, 1) if math.prod(self.shape) == 1 else (2, 2, 1)
+
+    @property
+    def wrap(self) -> tuple[bool, ...]:
+        if len(self.shape) == 2:
+            return (*(side == 16 for side in self.shape), False)
+        return (min(self.shape) >= _CUBE,) * 3

@@ -1,0 +1,42 @@
+"""Which compilers are installed, found without importing them."""
+
+import functools
+from importlib import metadata
+
+_COMMON = ("podfit", "jax", "jaxlib")
+_COMPILERS = {
+    "gpu": (
+        "jax-cuda13-plugin",
+        "jax-cuda13-pjrt",
+        "jax-cuda12-plugin",
+        "jax-cuda12-pjrt",
+        "nvidia-cuda-nvcc",
+    ),
+    "tpu": ("libtpu", "libtpu-nightly"),
+    "cpu": (),
+}
+
+
+@functools.cache
+def installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def compiler_versions(platform: str) -> dict[str, str]:
+    return {name: version for name in (*_COMMON, *_COMPILERS[platform]) if (version := installed(name))}
+
+
+def missing_compiler(platform: str) -> str | None:
+    """Why nothing can be compiled for `platform` here, with the line that mends it."""
+    found = compiler_versions(platform)
+    install = f"Install it, on Linux, with: pip install 'podfit[{platform}]'"
+    if platform == "tpu" and not found.keys() & set(_COMPILERS["tpu"]):
+        return f"libtpu, the TPU compiler, is not installed. {install}"
+    if platform == "gpu":
+        plugins = [version for name, version in found.items() if name.endswith("-plugin")]
+        if found.get("jaxlib") not in plugins:
+            return f"The GPU compiler for jaxlib {found.get('jaxlib')} is not installed. {install}"
+    return None

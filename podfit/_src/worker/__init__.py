@@ -1,0 +1,1 @@
+"""The child process, which builds, traces and compiles a program."""

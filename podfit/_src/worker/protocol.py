@@ -1,0 +1,67 @@
+"""What a worker is asked, and what it says back. Both sides import this, so it imports no JAX."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from podfit._src.options import Options
+from podfit._src.program import Program, Step
+from podfit._src.targets.target import Target
+
+if TYPE_CHECKING:
+    from podfit._src.settings.plan import Plan
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    source: "Program | Plan"
+    target: Target
+    options: Options  # for this compile, over the environment's flags
+    import_path: tuple[str, ...] = ()
+    jax_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class DescribeAttached:
+    """Asks for the `local` target, and is answered with it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    stage: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Lowered:
+    steps: tuple[Step, ...]
+    options: Mapping[str, Options]  # by step: every flag and option that is in force
+    environment: Mapping[str, str]  # the variables that matter, which the program may have set
+    libtpu_limit_bytes: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    step: int
+    executable_bytes: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Refused:
+    """The input is wrong."""
+
+    faults: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Failed:
+    """The compiler, or podfit, could not go on."""
+
+    message: str
+    step: int | None = None
+
+
+Event = Progress | Lowered | Compiled | Refused | Failed | Target
+
+
+def dump_folder(folder: Path, step: int) -> Path:
+    return folder / f"dump-{step}"

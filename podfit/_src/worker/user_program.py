@@ -1,0 +1,124 @@
+"""Loads a user's `build` function, calls it, and shows its errors at their own lines."""
+
+import functools
+import importlib
+import inspect
+import pickle
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from podfit._src.analysis.origins import is_own_file
+from podfit._src.backends import stand_ins
+from podfit._src.errors import PodfitError, did_you_mean
+from podfit._src.program import Program
+
+Staged = jax.stages.Traced | jax.stages.Lowered
+
+_SHAPES_ONLY = (
+    "The target is not attached, so `build` cannot put arrays on it, run on it or compile for it. "
+    "Describe arrays with jax.eval_shape and jax.ShapeDtypeStruct(..., sharding=...), and return jitted.trace(...)."
+)
+
+
+def build(program: Program) -> tuple[dict[str, Staged], str]:
+    """The program's steps by name, and the folder of its code."""
+    sys.argv = [str(program.file or program.label), *program.argv]
+    with blame(program, str(program.file.parent) if program.file else ""):
+        function = _load(program)
+    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
+    home = str(Path(code.co_filename).parent) if code else ""
+    _check_keywords(program, function)
+    with blame(program, home):
+        result = function(jax.devices(), **program.keywords)
+    steps = result if isinstance(result, dict) and result else {program.name: result}
+    for step in steps.values():
+        if not isinstance(step, Staged):
+            raise PodfitError(
+                f"{program.label} returned {type(step).__name__}. It must return jax.jit(...).trace(...), "
+                "a jax.stages.Lowered, or a dict of those by name."
+            )
+    return {str(name): step for name, step in steps.items()}, home
+
+
+@contextmanager
+def blame(program: Program, home: str) -> Iterator[None]:
+    """Turn what the user's code raises into a fault that shows their own lines and no others."""
+    try:
+        yield
+    except (PodfitError, MemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if is_own_file(frame.filename, home)
+        ]
+        lines = [f"{program.label} raised {type(error).__name__}: {_message(error)}"]
+        if isinstance(error, SyntaxError):
+            lines.append(f"  at {error.filename}:{error.lineno}: {(error.text or '').strip()}")
+        lines += [
+            f"  at {frame.filename}:{frame.lineno}, in {frame.name}: {frame.line}"
+            for frame in frames[::-1][:5]
+        ]
+        if isinstance(error, stand_ins.NotAttached) or "Received invalid value: " + stand_ins.MARK in str(
+            error
+        ):
+            lines[0] = f"{program.label}: {_SHAPES_ONLY}"
+        raise PodfitError("\n".join(lines)) from None
+
+
+def _message(error: BaseException) -> str:
+    return str(error.msg if isinstance(error, SyntaxError) else error).strip()[:2000]
+
+
+def _load(program: Program) -> Callable[..., Any]:
+    if program.pickled is not None:
+        return pickle.loads(program.pickled)
+    if program.file:
+        module = _import_file(program.file)
+    else:
+        sys.path.insert(0, str(Path.cwd()))
+        module = importlib.import_module(str(program.module))
+    function = functools.reduce(
+        lambda owner, name: getattr(owner, name, None), program.name.split("."), module
+    )  # type: ignore[arg-type, return-value]
+    if not callable(function):
+        names = [name for name, value in vars(module).items() if inspect.isfunction(value)]
+        raise PodfitError(
+            f"{program.label}: it has no function {program.name!r}.{did_you_mean(program.name, names)}"
+        )
+    return function
+
+
+def _import_file(file: Path) -> Any:
+    """As `python FILE` would, but under another name, so that its main block does not run."""
+    sys.path.insert(0, str(file.parent))
+    sys.path.append(str(Path.cwd()))
+    name = file.stem if file.stem not in sys.modules else f"_program_{file.stem}"
+    module = type(sys)(name)
+    module.__file__ = str(file)
+    sys.modules[name] = module
+    # Compiled from its text: bytecode is stale after an edit of the same size within one second.
+    exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _check_keywords(program: Program, function: Callable[..., Any]) -> None:
+    signature = inspect.signature(function)
+    names = list(signature.parameters)[1:]
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+        takes = f" It takes {', '.join(names) or 'none'}."
+        if unknown := [key for key in program.keywords if key not in names]:
+            raise PodfitError(
+                *(f"{program.label} has no argument {k!r}.{did_you_mean(k, names) or takes}" for k in unknown)
+            )
+    try:
+        signature.bind(None, **program.keywords)
+    except TypeError as error:
+        raise PodfitError(
+            f"{program.label} is called as {program.name}(devices, key=value, ...): {error}."
+        ) from None
