@@ -113,5 +113,9 @@ def _environment(folder: Path) -> dict[str, str]:
     return {
         "JAX_ENABLE_COMPILATION_CACHE": "false",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # `local` only compiles, and the GPU may be in use
+        # XLA's passes walk millions of small objects, and run about a tenth faster with these.
+        "GLIBC_TUNABLES": os.environ.get(
+            "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=1000"
+        ),
         "TMPDIR": str(folder),  # so that ptxas's files go when we end it
     }

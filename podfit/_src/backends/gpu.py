@@ -70,6 +70,8 @@ def prepare() -> None:
 def default_options(module_text: str) -> dict[str, bool]:
     # With no GPU to autotune on, Triton's matmuls give another peak than a compile on the GPU does.
     options = {"xla_gpu_enable_triton_gemm": False}
+    # It would compile each fusion an extra time, with nothing to time it on. Buffers come out the same.
+    options["xla_gpu_experimental_enable_fusion_autotuner"] = False
     if jax_private.LOADS_CUDNN_TO_COMPILE and "__cudnn$fmha" in module_text:
         options["xla_gpu_experimental_disable_binary_libraries"] = True
     if not jax_private.SORTS_WITHOUT_A_GPU and any(

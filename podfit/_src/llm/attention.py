@@ -24,6 +24,7 @@ def attend(
 ) -> jax.Array:
     plan = layout.plan
     if plan.attention == "dot_product":
+        query, key, value = (layout.constrain(array, rules.HEADS) for array in (query, key, value))
         return _dot_product(plan, query, key, value, segments)
     # The partitioner cannot see into a kernel, so each device gets its own sequences and heads.
     kernel = {"pallas_flash": _pallas_flash, "splash": _splash, "cudnn": _cudnn}[plan.attention]

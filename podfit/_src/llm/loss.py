@@ -52,6 +52,8 @@ def _summed_loss(layout: Layout, params: Params, batch: Batch) -> jax.Array:
         layout, params, batch.inputs, batch.positions, batch.segments if settings.packing else None
     )
     table = model.output_table(layout.plan, params)
+    # Transposed, this finishes the table's gradient before the layers' begin, so the logits can be freed.
+    hidden, table = jax.lax.optimization_barrier((hidden, table))
     rows = (hidden, batch.targets, batch.segments != 0)
     if settings.num_vocab_tiling == 1:
         return _cross_entropy(layout, table, *rows)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from podfit._src.llm import attention
+from podfit._src.llm import attention, stack
 from podfit._src.llm.layout import Layout
+from podfit._src.llm.stack import on_device
 from podfit._src.settings import remat, rules
 from podfit._src.settings.plan import Plan
 
@@ -30,16 +30,8 @@ def hidden_states(
     """The last layer's output, normalized."""
     plan = layout.plan
     x = _embed(layout, params["embedding"], tokens)
-    angles = positions[:, :, None, None].astype(jnp.float32) * _frequencies(plan)[None, None, None]
-    where = Positions(jnp.cos(angles), jnp.sin(angles), segments)
-    layer = _rematerialized(plan, functools.partial(_layer, layout))
-    with jax.named_scope("layers"):
-        if plan.model.scanned:
-            x, _ = jax.lax.scan(lambda x, weights: (layer(x, weights, where), None), x, params["layers"])
-        else:
-            layer = jax.jit(layer)  # traced and lowered once, however many there are
-            for weights in params["layers"]:
-                x = layer(x, weights, where)
+    where = Positions(*_rotations(plan, positions), segments)
+    x = stack.run(plan, functools.partial(_layer, layout), x, params["layers"], where)
     return _norm(plan, x, on_device(plan, params["final_norm"]))
 
 
@@ -57,15 +49,6 @@ def logits_of(layout: Layout, table: jax.Array, hidden: jax.Array) -> jax.Array:
     return layout.constrain(logits, rules.LOGITS).astype(jnp.float32)
 
 
-def on_device(plan: Plan, weights: Any) -> Any:
-    """Offloaded weights come over where they are used, so that one layer's are on the device at a time."""
-    return (
-        jax.device_put(weights, jax.memory.Space.Device)
-        if plan.settings.parameter_memory_host_offload
-        else weights
-    )
-
-
 @jax.named_scope("embedding")
 def _embed(layout: Layout, table: jax.Array, tokens: jax.Array) -> jax.Array:
     settings = layout.plan.settings
@@ -77,25 +60,11 @@ def _embed(layout: Layout, table: jax.Array, tokens: jax.Array) -> jax.Array:
     return layout.constrain(table[tokens], rules.RESIDUAL)
 
 
-def _rematerialized(plan: Plan, layer: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    if plan.kept is None:
-        return layer
-    policy = jax.checkpoint_policies.save_and_offload_only_these_names(
-        names_which_can_be_saved=plan.kept.on_device,
-        names_which_can_be_offloaded=plan.kept.on_host,
-        offload_src="device",
-        offload_dst="pinned_host",
-    )
-    return jax.checkpoint(layer, policy=policy, prevent_cse=not plan.model.scanned)
-
-
 def _layer(layout: Layout, x: jax.Array, weights: Params, where: Positions) -> jax.Array:
     plan = layout.plan
-    weights = jax.tree.map(lambda weight: weight.astype(x.dtype), on_device(plan, weights))
-    x = checkpoint_name(layout.constrain(x, rules.RESIDUAL), remat.LAYER_INPUT)
+    x = checkpoint_name(x, remat.LAYER_INPUT)
     x = x + _attention(layout, _norm(plan, x, weights["attention_norm"]), weights, where)
-    x = x + _mlp(layout, _norm(plan, x, weights["mlp_norm"]), weights)
-    return layout.constrain(x, rules.RESIDUAL)
+    return x + _mlp(layout, _norm(plan, x, weights["mlp_norm"]), weights)
 
 
 @jax.named_scope("attention")
@@ -108,17 +77,19 @@ def _attention(layout: Layout, x: jax.Array, weights: Params, where: Positions) 
     else:
         query = jnp.einsum("btd,dnh->btnh", x, weights["query"])
         key = jnp.einsum("btd,dnh->btnh", x, weights["key"])
-        value = jnp.einsum("btd,dnh->btnh", x, weights["value"])
-        query, key, value = map(
-            checkpoint_name, (query, key, value), ("query_proj", "key_proj", "value_proj")
-        )
-    if plan.model.traits.qk_norm:
-        query, key = _norm(plan, query, weights["query_norm"]), _norm(plan, key, weights["key_norm"])
-    query = layout.constrain(_rotate(query, where), rules.HEADS)
-    key = layout.constrain(_rotate(key, where), rules.HEADS)
-    context = attention.attend(layout, query, key, layout.constrain(value, rules.HEADS), where.segments)
+        value = checkpoint_name(jnp.einsum("btd,dnh->btnh", x, weights["value"]), "value_proj")
+    query = _positioned(plan, query, weights.get("query_norm"), where, "query_proj")
+    key = _positioned(plan, key, weights.get("key_norm"), where, "key_proj")
+    context = attention.attend(layout, query, key, value, where.segments)
     out = jnp.einsum("btnh,nhd->btd", context, weights["out"])
     return checkpoint_name(layout.constrain(out, rules.RESIDUAL), "out_proj")
+
+
+def _positioned(plan: Plan, x: jax.Array, scale: jax.Array | None, where: Positions, name: str) -> jax.Array:
+    """Normalize and rotate queries or keys. The name goes on the last value that the backward pass can start from."""
+    if scale is None:
+        return checkpoint_name(_rotate(x, where), name)
+    return _rotate(_norm(plan, checkpoint_name(x, name), scale), where)
 
 
 @jax.named_scope("mlp")
@@ -155,8 +126,16 @@ def _frequencies(plan: Plan) -> np.ndarray:
     return frequencies.astype(np.float32)
 
 
+def _rotations(plan: Plan, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each is [batch, length, 1, 2, head_dim / 2]: a head's two halves turn into each other."""
+    angles = positions.astype(jnp.float32)[:, :, None, None, None] * _frequencies(plan).reshape(
+        1, 1, 1, 1, -1
+    )
+    cos, sin = jnp.cos(angles).astype(plan.settings.dtype), jnp.sin(angles).astype(plan.settings.dtype)
+    return jnp.concatenate([cos, cos], axis=3), jnp.concatenate([-sin, sin], axis=3)
+
+
 @jax.named_scope("rope")
 def _rotate(x: jax.Array, where: Positions) -> jax.Array:
-    first, second = jnp.split(x, 2, axis=-1)
-    cos, sin = where.cos.astype(x.dtype), where.sin.astype(x.dtype)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    halves = x.reshape(*x.shape[:3], 2, -1)
+    return (halves * where.cos + jnp.flip(halves, axis=3) * where.sin).reshape(x.shape)

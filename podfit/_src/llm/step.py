@@ -71,7 +71,7 @@ def _to_device(array: jax.Array, sharding: NamedSharding) -> jax.Array:
 
 def _trace_init(layout: Layout, abstract: State) -> jax.stages.Traced:
     """More than the worst moment of initialisation: the largest weights are made beside a whole state."""
-    weights = list(layout.plan.model.distinct_weights())
+    weights = layout.plan.model.all_weights()
     in_all = max(weights, key=lambda weight: math.prod(weight.shape))
     on_one = max(
         weights, key=lambda weight: math.prod(layout.sharding(weight.axes).shard_shape(weight.shape))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from podfit._src.errors import Faults
@@ -108,17 +107,15 @@ class Architecture:
         return weights
 
     def weights(self) -> dict[str, Any]:
-        """The parameter tree. Scanned layers are stacked, and unrolled ones are a list."""
-        layers = self._stacked() if self.scanned else [self.layer_weights() for _ in range(self.layers)]
-        return {**self.outer_weights(), "layers": layers}
+        """The parameter tree. Layers are stacked, whether they are scanned or unrolled."""
+        return {**self.outer_weights(), "layers": self._stacked()}
 
-    def distinct_weights(self) -> Iterator[Weight]:
-        yield from self.outer_weights().values()
-        yield from (self._stacked() if self.scanned else self.layer_weights()).values()
+    def all_weights(self) -> list[Weight]:
+        return [*self.outer_weights().values(), *self._stacked().values()]
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(weight.shape) for weight in (self.outer_weights() | self._stacked()).values())
+        return sum(math.prod(weight.shape) for weight in self.all_weights())
 
     def _stacked(self) -> dict[str, Weight]:
         return {name: weight.stacked(self.layers) for name, weight in self.layer_weights().items()}

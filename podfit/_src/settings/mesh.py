@@ -90,7 +90,7 @@ def splits(
     model: Architecture, batch: int, length: int, axis_rules: Rules, sizes: Mapping[str, int]
 ) -> Iterator[Split]:
     """Every dimension of every weight and activation, with the mesh axes that split it."""
-    arrays = [(weight.shape, weight.axes) for weight in model.distinct_weights()]
+    arrays = [(weight.shape, weight.axes) for weight in model.all_weights()]
     arrays += [
         ((batch, length, model.width), rules.RESIDUAL),
         ((batch, length, model.heads, model.head_dim), rules.HEADS),

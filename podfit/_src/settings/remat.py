@@ -42,6 +42,7 @@ def kept(settings: Settings, faults: Faults, notices: list[str]) -> Kept | None:
         absent = _absent(settings)
         if idle := [name for name in changed if name in absent]:
             notices.append(f"{', '.join(idle)}: no such tensor with these fused_qkv and fused_mlp.")
+        changed = [name for name in changed if name not in absent]
         on_device, on_host = (
             tuple(name for name in changed if places[name] == at) for at in ("device", "offload")
         )
@@ -52,7 +53,10 @@ def kept(settings: Settings, faults: Faults, notices: list[str]) -> Kept | None:
         faults.append(f"remat_policy={settings.remat_policy[:80]}: no such policy.{hint}")
     elif changed:
         notices.append(f"{', '.join(changed)}: no effect without remat_policy=custom.")
-    return POLICIES.get(policy)
+    named = POLICIES.get(policy)
+    return named and Kept(
+        *(tuple(name for name in names if name not in _absent(settings)) for names in named)
+    )
 
 
 def _absent(settings: Settings) -> tuple[str, ...]:
