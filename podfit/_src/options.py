@@ -48,9 +48,7 @@ def from_environment(environment: Mapping[str, str], platform: str) -> Options:
     options: Options = {}
     for variable in FLAG_VARIABLES if platform == "tpu" else FLAG_VARIABLES[:1]:
         text = environment.get(variable, "").strip()
-        if (
-            variable == "XLA_FLAGS" and text and not text.startswith("-")
-        ):  # XLA takes this for a file of flags
+        if variable == "XLA_FLAGS" and text and not text.startswith("-"):  # XLA takes this for a file of flags
             try:
                 text = read_input(Path(text)).decode(errors="replace")
             except PodfitError as error:

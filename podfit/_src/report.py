@@ -9,14 +9,7 @@ SCHEMA_VERSION = 1
 Verdict = Literal["fits", "does_not_fit", "compiled", "no_answer"]
 Stage = Literal["arguments", "buffer_assignment", "full"]
 
-FINDING_CODES = (
-    "not_donated",
-    "padding",
-    "replicated",
-    "unused_arguments",
-    "unused_devices",
-    "vmem_overflow",
-)
+FINDING_CODES = ("not_donated", "padding", "replicated", "unused_arguments", "unused_devices", "vmem_overflow")
 
 
 class _Record(BaseModel):
@@ -63,6 +56,8 @@ class Memory(_Record):
     origin: Literal["compiler", "shapes", "compiler_error"] = "compiler"
     """Where `total_bytes` is from. The last two are lower bounds."""
     limit_origin: str | None = None
+    executable_bytes: int | None = None
+    """The finished executable's own count: arguments, outputs and temporaries, less aliases. Not on TPU."""
     host_bytes: int = 0
     """What one device offloads to its host."""
     host_total_bytes: int = 0

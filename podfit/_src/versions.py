@@ -5,13 +5,7 @@ from importlib import metadata
 
 _COMMON = ("podfit", "jax", "jaxlib")
 _COMPILERS = {
-    "gpu": (
-        "jax-cuda13-plugin",
-        "jax-cuda13-pjrt",
-        "jax-cuda12-plugin",
-        "jax-cuda12-pjrt",
-        "nvidia-cuda-nvcc",
-    ),
+    "gpu": ("jax-cuda13-plugin", "jax-cuda13-pjrt", "jax-cuda12-plugin", "jax-cuda12-pjrt", "nvidia-cuda-nvcc"),
     "tpu": ("libtpu", "libtpu-nightly"),
     "cpu": (),
 }

@@ -43,9 +43,7 @@ def parse_allocations(text: str) -> list[Allocation]:
     allocations: list[Allocation] = []
     for line in text.partition("\nTotal bytes used")[0].splitlines():
         if allocations and (value := _VALUE.match(line)):
-            allocations[-1].values.append(
-                Value(value[1], value[2] or "", int(value[3]), int(value[4]), value[5])
-            )
+            allocations[-1].values.append(Value(value[1], value[2] or "", int(value[3]), int(value[4]), value[5]))
         elif head := _ALLOCATION.match(line):
             allocations.append(
                 Allocation(
@@ -70,16 +68,12 @@ def parse_grand_total(text: str) -> int | None:
 
 def parse_space_totals(report: str) -> dict[int, int]:
     """Bytes by memory space. Older reports have no such totals."""
-    return {
-        int(color): int(total) for color, total in re.findall(r"\(color=(\d+)\)\nTotal bytes: (\d+) ", report)
-    }
+    return {int(color): int(total) for color, total in re.findall(r"\(color=(\d+)\)\nTotal bytes: (\d+) ", report)}
 
 
 def parse_live_ranges(text: str) -> LiveRanges | None:
     """None until the file is written as far as its peak."""
-    section = re.search(
-        r"InstructionSequence:\n(.*?)  BufferLiveRange:\n(.*?)  Live ranges at", text, re.DOTALL
-    )
+    section = re.search(r"InstructionSequence:\n(.*?)  BufferLiveRange:\n(.*?)  Live ranges at", text, re.DOTALL)
     if not section:
         return None
     rows = re.findall(r"^ +([^\s{]+)\{([\d,]*)\}:(\d+)-(\d+)$", section[2], re.MULTILINE)

@@ -15,13 +15,7 @@ DEVICE_SPACES = {"gpu": {0, 1, 2, 7}, "tpu": {0}, "cpu": {0}}
 _ON_CHIP_SPACES = {"gpu": set(), "tpu": {1, 2, 3, 6}, "cpu": set()}
 
 REPORT_SUFFIX = "-memory-usage-report.txt"
-_SUFFIXES = (
-    ".txt",
-    "-buffer-assignment.txt",
-    "-buffer-assignment-values.txt",
-    "-live-range.txt",
-    REPORT_SUFFIX,
-)
+_SUFFIXES = (".txt", "-buffer-assignment.txt", "-buffer-assignment-values.txt", "-live-range.txt", REPORT_SUFFIX)
 
 
 class UnreadableDump(Exception):
@@ -39,8 +33,8 @@ class Dump:
 
 def find(folder: Path) -> Path | None:
     """The common start of the file names of the first module that was compiled into `folder`."""
-    names = sorted(path.name for path in folder.glob("module_*"))
-    first = names[0].partition(".")[0] + "." if names else ""
+    names = [path.name for path in folder.glob("module_*")]
+    first = min((name.partition(".")[0] + "." for name in names), key=lambda n: (len(n), n), default="")
     for name in names:
         if name.startswith(first) and name.endswith("after_optimizations" + REPORT_SUFFIX):
             return folder / name.removesuffix(REPORT_SUFFIX)
@@ -79,9 +73,7 @@ def read(stem: Path, platform: str) -> Dump:
 def device_and_host_bytes(by_space: Mapping[int, int], platform: str) -> tuple[int, int]:
     unknown = by_space.keys() - DEVICE_SPACES[platform] - _ON_CHIP_SPACES[platform] - {HOST_SPACE}
     if unknown:
-        raise UnreadableDump(
-            f"it uses memory space {min(unknown)}, which podfit does not know on {platform.upper()}"
-        )
+        raise UnreadableDump(f"it uses memory space {min(unknown)}, which podfit does not know on {platform.upper()}")
     return sum(by_space.get(space, 0) for space in DEVICE_SPACES[platform]), by_space.get(HOST_SPACE, 0)
 
 

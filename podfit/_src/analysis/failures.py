@@ -21,9 +21,7 @@ _BAD_VALUES = (
     r"Illegal value .* specified for flag .*",
     r"Flag parsing failed.*",
 )
-_FATAL = re.compile(
-    r"^F\d{4} [^\]]*\] (.*)|^(.*(?:Fatal Python error|terminate called|LLVM ERROR|bad_alloc).*)", re.M
-)
+_FATAL = re.compile(r"^F\d{4} [^\]]*\] (.*)|^(.*(?:Fatal Python error|terminate called|LLVM ERROR|bad_alloc).*)", re.M)
 
 
 class Exhausted(NamedTuple):
@@ -53,9 +51,7 @@ def refused_flags(text: str) -> list[str]:
         for words in re.findall(pattern, text)
         for word in words.split()
     ]
-    faults = [
-        f"This XLA has no flag or option {name}. It is misspelt or was dropped: remove it." for name in names
-    ]
+    faults = [f"This XLA has no flag or option {name}. It is misspelt or was dropped: remove it." for name in names]
     wrong = next((found for pattern in _BAD_VALUES if (found := re.findall(pattern, text))), [])
     return list(dict.fromkeys(faults or [f"XLA refuses a flag's value: {line}" for line in wrong]))
 

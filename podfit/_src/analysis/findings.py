@@ -88,6 +88,7 @@ def _unused_arguments(step: Step) -> Finding | None:
     size = sum(argument.least_bytes(step.devices) for argument in unused)
     message = (
         f"{_names([argument.name for argument in unused])}: never read, so JAX drops them and the total leaves out "
-        f"their {format_bytes(size)} or more. If they stay on the device, count them with jax.jit(..., keep_unused=True)."
+        f"their {format_bytes(size)} or more. "
+        "If they stay on the device, count them with jax.jit(..., keep_unused=True)."
     )
     return Finding(code="unused_arguments", message=message, gain_bytes=size)

@@ -28,6 +28,7 @@ class Instruction:
     opcode: str
     operands: tuple[str, ...]
     calls: str | None
+    parameter: int | None
     op_name: str
     frames: tuple[Frame, ...]  # innermost first
 
@@ -74,23 +75,21 @@ class Module:
         text = self._text[start : self._order[following] if following < len(self._order) else None]
         if not (opcode := _OPCODE.search(text)):
             return None
+        inside = text[opcode.end() : text.find(")", opcode.end())]
         metadata = _METADATA.search(text)
-        fields = {
-            key: quoted or number for key, quoted, number in _FIELD.findall(metadata[1] if metadata else "")
-        }
+        fields = {key: quoted or number for key, quoted, number in _FIELD.findall(metadata[1] if metadata else "")}
         calls = re.search(r"\bcalls=%([\w.\-]+)", text)
         if "source_file" in fields:
-            frames: tuple[Frame, ...] = (
-                Frame(_unescape(fields["source_file"]), int(fields.get("source_line") or 0)),
-            )
+            frames: tuple[Frame, ...] = (Frame(_unescape(fields["source_file"]), int(fields.get("source_line") or 0)),)
         else:
             frames = self._frames(int(fields.get("stack_frame_id") or 0))
         return Instruction(
             name=name,
             shape=text[: opcode.start() + 1],
             opcode=opcode[1],
-            operands=tuple(re.findall(r"%([\w.\-]+)", text[opcode.end() : text.find(")", opcode.end())])),
+            operands=tuple(re.findall(r"%([\w.\-]+)", inside)),
             calls=calls[1] if calls else None,
+            parameter=int(inside) if opcode[1] == "parameter" else None,
             op_name=_unescape(fields.get("op_name", "")),
             frames=frames,
         )
@@ -114,9 +113,7 @@ class Module:
         rows = re.findall(r"\n(\d+) \{file_location_id=(\d+) parent_frame_id=(\d+)", self._header)
         # XLA prints parents one too high. The first frame has none, which shows by how much.
         shift = int(rows[0][2]) if rows else 0
-        return {
-            int(key): (places[place], int(parent) - shift) for key, place, parent in rows if place in places
-        }
+        return {int(key): (places[place], int(parent) - shift) for key, place, parent in rows if place in places}
 
 
 def _unescape(text: str) -> str:

@@ -101,11 +101,7 @@ def _parameter(dump: Dump, allocation: Allocation) -> tuple[Value | None, Instru
 def _final(allocation: Allocation) -> Value:
     """The result that an output's allocation is for, which earlier temporaries may borrow."""
     return next(
-        (
-            value
-            for value in reversed(allocation.values)
-            if value.shape.startswith(allocation.output_shape or "?")
-        ),
+        (value for value in reversed(allocation.values) if value.shape.startswith(allocation.output_shape or "?")),
         allocation.values[-1],
     )
 
@@ -133,7 +129,11 @@ def _temporaries(dump: Dump, step: Step, arguments: list[Held]) -> Iterator[Held
                 read_in_backward=bool(reader and origins.is_backward(origins.op_name(dump.module, reader))),
                 differentiated=differentiated,
             )
-        yield _held(tenant.value, place.bytes, role, producer, step)
+        if stacked := origins.stacked_value(dump.module, tenant.value):
+            held = _held(tenant.value, place.bytes, role, stacked, step)
+            yield dataclasses.replace(held, name=f"{held.name}, stacked")
+        else:
+            yield _held(tenant.value, place.bytes, role, producer, step)
 
 
 def _describe(dump: Dump, place: peak.Place, time: int) -> tuple[peak.Tenant, Instruction | None]:
@@ -159,9 +159,7 @@ def _describe(dump: Dump, place: peak.Place, time: int) -> tuple[peak.Tenant, In
 
 def _held(value: Value, size: int, role: str, producer: Instruction | None, step: Step) -> Held:
     name = origins.label(producer) if producer else value.instruction
-    return Held(
-        name, shapes.parse(value.shape), size, role, origins.source(producer, step.home) if producer else None
-    )
+    return Held(name, shapes.parse(value.shape), size, role, origins.source(producer, step.home) if producer else None)
 
 
 def _weight_shapes(arguments: list[Held]) -> set[tuple[int, ...]]:

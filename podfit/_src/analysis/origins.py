@@ -6,16 +6,9 @@ from pathlib import Path
 from podfit._src.analysis.assignment import Value
 from podfit._src.analysis.hlo import Instruction, Module
 
-_PASSES_ON = (
-    "copy",
-    "bitcast",
-    "get-tuple-element",
-    "copy-start",
-    "copy-done",
-    "transpose",
-    "all-gather-start",
-)
+_PASSES_ON = ("copy", "bitcast", "get-tuple-element", "copy-start", "copy-done", "transpose", "all-gather-start")
 _CARRIES = ("parameter", "while", "tuple", "conditional", "call", "opt-barrier")
+_STACKING = ("broadcast_in_dim", "dynamic_update_slice", "reshape", "while")
 _STRUCTURE = re.compile(
     r"while|body|cond|closed_call|checkpoint|rematted_computation|remat\d?|shard_map|main|branch_\d+_fun|"
 )
@@ -49,6 +42,27 @@ def _described(module: Module, instruction: Instruction | None, steps: int) -> I
     if instruction.operands and (instruction.opcode in _PASSES_ON or instruction.calls):
         return _described(module, module.instruction(instruction.operands[0]), steps - 1)
     return None
+
+
+def stacked_value(module: Module, value: Value) -> Instruction | None:
+    """What a scan writes into `value`, where that is a stack. Its line says more than the scan's."""
+    writer, callers = module.instruction(value.instruction), []
+    while writer and writer.calls and (body := module.body(writer.calls)):
+        callers.append(writer)
+        writer = body[-1]
+        if writer.opcode == "tuple" and value.index.isdecimal() and int(value.index) < len(writer.operands):
+            writer = module.instruction(writer.operands[int(value.index)])
+    if not writer or writer.opcode != "dynamic-update-slice":
+        return None
+    update = module.instruction(writer.operands[1])
+    while update and not (update.frames and not update.op_name.endswith(_STACKING)):
+        if update.parameter is not None and callers:
+            update = module.instruction(callers.pop().operands[update.parameter])
+        elif update.operands and update.opcode not in _CARRIES and not update.calls:
+            update = module.instruction(update.operands[0])
+        else:
+            return _described(module, update, steps=2) if update.calls else None
+    return update
 
 
 def op_name(module: Module, instruction: Instruction) -> str:
@@ -88,8 +102,6 @@ def source(instruction: Instruction, home: str) -> str | None:
 def is_own_file(file: str, home: str) -> bool:
     """Whether the program's author wrote it, and not a library's or podfit's."""
     at_home = bool(home) and file.startswith(home)
-    if re.search(
-        r"/(site|dist)-packages/|/lib/python3[\d.]*/|^<frozen", file.removeprefix(home) if at_home else file
-    ):
+    if re.search(r"/(site|dist)-packages/|/lib/python3[\d.]*/|^<frozen", file.removeprefix(home) if at_home else file):
         return False
     return not file.startswith(_PODFIT) or (at_home and home.startswith(_PODFIT))

@@ -46,11 +46,7 @@ def at_peak(dump: Dump) -> tuple[int, list[Place]]:
 
     live: list[Place] = []
     for place in sorted(places, key=lambda place: (place.allocation, place.offset, -place.bytes)):
-        free = (
-            not live
-            or live[-1].allocation != place.allocation
-            or live[-1].offset + live[-1].bytes <= place.offset
-        )
+        free = not live or live[-1].allocation != place.allocation or live[-1].offset + live[-1].bytes <= place.offset
         if free and any(tenant.start <= peak <= tenant.end for tenant in place.tenants):
             live.append(place)
     return peak, live

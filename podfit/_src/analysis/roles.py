@@ -42,11 +42,9 @@ def of_argument(name: str, returned: bool) -> str:
     return OPTIMIZER_STATE if re.match(r"(?:\w+(?:\.|\['))?[mv]\b", name) else PARAMETERS
 
 
-def of_temporary(
-    producer: Instruction, *, like_parameter: bool, read_in_backward: bool, differentiated: bool
-) -> str:
+def of_temporary(producer: Instruction, *, like_parameter: bool, read_in_backward: bool, differentiated: bool) -> str:
     name = producer.op_name
-    moves_only = producer.opcode == "parameter" or producer.opcode.startswith("all-gather")
+    moves_only = producer.opcode.startswith(("parameter", "copy", "transpose", "all-gather"))
     moves_only |= name.endswith(("convert_element_type", "dynamic_slice", "squeeze", "sharding_constraint"))
     recomputed = "rematted_computation" in name
     if like_parameter and (recomputed or (moves_only and not origins.is_backward(name))):

@@ -6,15 +6,11 @@ from podfit._src.analysis import shapes
 from podfit._src.analysis.hlo import Module
 
 _RADIX_SORT_ELEMENTS = 16_384  # XLA leaves smaller sorts in place
-_SCRATCH_PER_BYTE = (
-    4  # where it can be compiled, the radix sort took 3.1 to 3.6 more bytes for each one sorted
-)
+_SCRATCH_PER_BYTE = 4  # where it can be compiled, the radix sort took 3.1 to 3.6 more bytes for each one sorted
 
 
 def uncounted_bytes(module: Module) -> int:
     """A bound on what the total lacks, where the compiler sorts in place for want of a GPU to ask."""
     results = [shapes.arrays_in(instruction.shape) for instruction in module.with_opcode("sort")]
     large = [arrays for arrays in results if arrays and math.prod(arrays[0].dims) > _RADIX_SORT_ELEMENTS]
-    return _SCRATCH_PER_BYTE * max(
-        (sum(array.unpadded_bytes for array in arrays) for arrays in large), default=0
-    )
+    return _SCRATCH_PER_BYTE * max((sum(array.unpadded_bytes for array in arrays) for arrays in large), default=0)

@@ -1,12 +1,13 @@
 """What to try next, led by what takes the most memory."""
 
 import math
+import re
 from collections.abc import Iterator
 
 from podfit._src.analysis import roles
 from podfit._src.api.request import Request
 from podfit._src.program import Program
-from podfit._src.report import Memory, Report
+from podfit._src.report import Buffer, Memory, Report
 from podfit._src.settings import remat
 from podfit._src.settings.plan import Plan
 from podfit._src.sizes import format_bytes
@@ -15,6 +16,7 @@ _SHOWN = 4
 _WORTH_NAMING = 0.05  # of the total
 _RECIPE_FRACTION = 0.9  # of a GPU, which published recipes give to JAX
 _ROOMY = 0.75  # of the limit
+_ACTIVATIONS = (roles.TEMPORARIES, roles.SAVED_ACTIVATIONS)
 
 Lever = tuple[int, str]  # the bytes that it acts on, and the advice
 
@@ -56,61 +58,52 @@ def _bytes(memory: Memory, *names: str) -> int:
     return sum(memory.by_role.get(name, 0) for name in names)
 
 
+def _dims(buffer: Buffer) -> list[int]:
+    return [int(size) for size in re.findall(r"\d+", buffer.shape.partition("[")[2])]
+
+
 def _score_bytes(memory: Memory) -> int:
-    """Attention's score matrices have a batch, heads, and one long dimension twice."""
+    """Attention's score matrices have one long dimension twice, and it is not the model's width."""
+    widths = {size for buffer in memory.buffers if buffer.role == roles.PARAMETERS for size in _dims(buffer)}
     total = 0
     for buffer in memory.buffers:
-        dims = [int(size) for size in buffer.shape.partition("[")[2].rstrip("]").split(",") if size]
-        square = len(dims) >= 4 and max(dims) >= 1024 and dims.count(max(dims)) == 2
-        if square and buffer.role in (roles.TEMPORARIES, roles.SAVED_ACTIVATIONS):
+        dims = _dims(buffer)
+        square = len(dims) >= 3 and max(dims) >= 1024 and dims.count(max(dims)) == 2
+        if square and buffer.role in _ACTIVATIONS and (max(dims) not in widths or "attention" in buffer.name):
             total += buffer.bytes
     return total
 
 
 def _program_levers(memory: Memory) -> Iterator[Lever]:
-    activations = _bytes(memory, roles.TEMPORARIES, roles.SAVED_ACTIVATIONS, roles.INPUTS)
-    if (scores := _score_bytes(memory)) > activations / 2:
-        activations = min(activations, scores - 1)
+    activations, scores = _bytes(memory, *_ACTIVATIONS, roles.INPUTS), _score_bytes(memory)
     yield scores, "{} look like attention scores. A flash kernel, such as cuDNN's or splash, stores none."
-    yield activations, "Activations and inputs take {}. Use a smaller batch, and accumulate gradients."
+    other = "Other activations" if scores else "Activations"
+    yield activations - scores, other + " and inputs take {}. Use a smaller batch, and accumulate gradients."
     yield (
         _bytes(memory, roles.SAVED_ACTIVATIONS),
         "{} are saved for the backward pass. Put jax.checkpoint around each layer.",
     )
-    yield (
-        _bytes(memory, *roles.STATE, roles.GRADIENTS),
-        "State and gradients take {}. Shard them over more devices.",
-    )
-    yield (
-        _bytes(memory, roles.OUTPUTS),
-        "Results take {}. Donate the arguments that they replace, or return less.",
-    )
+    yield (_bytes(memory, *roles.STATE, roles.GRADIENTS), "State and gradients take {}. Shard them over more devices.")
+    yield (_bytes(memory, roles.OUTPUTS), "Results take {}. Donate the arguments that they replace, or return less.")
 
 
 def _model_levers(plan: Plan, memory: Memory) -> Iterator[Lever]:
     settings = plan.settings
-    devices = math.prod(plan.mesh.sizes.values())
+    half_batch = f"per_device_batch_size={plan.microbatch / math.prod(plan.mesh.sizes.values()) / 2:g}"
     saved = _bytes(memory, roles.SAVED_ACTIVATIONS)
     activations = _bytes(memory, roles.TEMPORARIES) + saved
     if plan.attention == "dot_product" and (scores := _score_bytes(memory)):
         activations -= scores
         yield scores, "attention=flash stores no score matrices, which take {}."
     if plan.microbatch % (2 * plan.mesh.sizes["data"] * plan.mesh.sizes["fsdp"]) == 0:
-        half = f"per_device_batch_size={plan.microbatch / devices / 2:g} gradient_accumulation_steps={plan.accumulation * 2}"
+        half = f"{half_batch} gradient_accumulation_steps={plan.accumulation * 2}"
         yield activations, f"{half} keeps the global batch and about halves the activations, which take {{}}."
     elif plan.mesh.ici["fsdp"] % 2 == 0 and plan.model.kv_heads % (2 * plan.mesh.sizes["tensor"]) == 0:
-        split = f"ici_tensor_parallelism={plan.mesh.ici['tensor'] * 2} per_device_batch_size={plan.microbatch / devices / 2:g}"
+        split = f"ici_tensor_parallelism={plan.mesh.ici['tensor'] * 2} {half_batch}"
         yield activations, f"{split} splits each sequence's activations, which take {{}}, over more devices."
     if settings.max_target_length % (4 * settings.num_vocab_tiling) == 0:
-        logits = sum(
-            b.bytes
-            for b in memory.buffers
-            if "loss/" in b.name and b.role in (roles.TEMPORARIES, roles.SAVED_ACTIVATIONS)
-        )
-        yield (
-            logits,
-            f"num_vocab_tiling={4 * settings.num_vocab_tiling} makes the logits, which take {{}}, in parts.",
-        )
+        logits = sum(b.bytes for b in memory.buffers if "loss/" in b.name and b.role in _ACTIVATIONS)
+        yield (logits, f"num_vocab_tiling={4 * settings.num_vocab_tiling} makes the logits, which take {{}}, in parts.")
     if plan.kept is None or plan.kept.on_device:
         yield saved, "remat_policy=full keeps only each layer's input. Saved activations take {}."
     elif remat.LAYER_INPUT not in plan.kept.on_host:
@@ -122,7 +115,4 @@ def _model_levers(plan: Plan, memory: Memory) -> Iterator[Lever]:
     else:
         yield state, "State and gradients take {}. With twice the devices under FSDP that halves."
     if not settings.optimizer_memory_host_offload:
-        yield (
-            _bytes(memory, roles.OPTIMIZER_STATE),
-            "optimizer_memory_host_offload=true moves {} to the host.",
-        )
+        yield (_bytes(memory, roles.OPTIMIZER_STATE), "optimizer_memory_host_offload=true moves {} to the host.")

@@ -42,9 +42,7 @@ class Manner:
 
 def answer(request: Request, manner: Manner) -> Report:
     key = None
-    if not isinstance(
-        request.source, Program
-    ):  # a user's program can depend on anything, so it is traced first
+    if not isinstance(request.source, Program):  # a user's program can depend on anything, so it is traced first
         key = _key(request, manner, request.flags | request.options)
     return _finished(request, (key and cache.load(key, early=manner.early)) or _compile(request, manner, key))
 
@@ -55,9 +53,7 @@ def _compile(request: Request, manner: Manner, key: str | None) -> Report:
         try:
             lowered = watch.until_lowered()
             if lowered and isinstance(request.source, Program):
-                in_force = {
-                    name: value for options in lowered.options.values() for name, value in options.items()
-                }
+                in_force = {name: value for options in lowered.options.values() for name, value in options.items()}
                 key = _key(request, manner, in_force, lowered)
                 if key and (cached := cache.load(key, early=manner.early)):
                     return cached
@@ -74,9 +70,7 @@ def _compile(request: Request, manner: Manner, key: str | None) -> Report:
     return report
 
 
-def _key(
-    request: Request, manner: Manner, options: Options, lowered: protocol.Lowered | None = None
-) -> str | None:
+def _key(request: Request, manner: Manner, options: Options, lowered: protocol.Lowered | None = None) -> str | None:
     if not manner.use_cache or options_lib.dump_folder(options):  # a cached answer would write no dump
         return None
     source = request.source.label if isinstance(request.source, Program) else request.source

@@ -63,9 +63,7 @@ def store(name: str, report: Report) -> None:
     if report.verdict == "no_answer":
         return
     final = report.stage == "full" or report.verdict == "does_not_fit"
-    with contextlib.suppress(
-        OSError
-    ):  # a full or read-only disk costs the next run time, not this one its answer
+    with contextlib.suppress(OSError):  # a full or read-only disk costs the next run time, not this one its answer
         write_atomically(_path(name, final=final), report.model_dump_json().encode())
         with filelock.FileLock(folder().with_suffix(".lock"), timeout=0):
             _prune()

@@ -17,10 +17,7 @@ def models() -> list[dict[str, Any]]:
     for name, record in MODELS.items():
         model = Architecture.of(Settings(**record.settings), record.traits)
         sizes = {
-            key: getattr(model, key)
-            for key in ("parameters", "layers", "width", "heads", "kv_heads", "vocabulary")
+            key: getattr(model, key) for key in ("parameters", "layers", "width", "heads", "kv_heads", "vocabulary")
         }
-        rows.append(
-            {"name": name, **sizes, "aliases": [alias for alias, known in ALIASES.items() if known == name]}
-        )
+        rows.append({"name": name, **sizes, "aliases": [alias for alias, known in ALIASES.items() if known == name]})
     return rows

@@ -37,9 +37,7 @@ def check(
     if callable(program):
         source = Program.from_function(program)
     elif not isinstance(program, str | os.PathLike):
-        raise PodfitError(
-            f"program is a {type(program).__name__}. Give a function that builds it, or a model's name."
-        )
+        raise PodfitError(f"program is a {type(program).__name__}. Give a function that builds it, or a model's name.")
     elif re.search(r"\.py$|:[\w.]+$", os.fspath(program)):
         source = Program.from_text(os.fspath(program))
     else:

@@ -83,21 +83,12 @@ def spawn(job: protocol.Job | protocol.DescribeAttached) -> Iterator[Child]:
         stack.enter_context(ours)
         with theirs, (folder / "log").open("wb") as log:
             process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-u",
-                    "-c",
-                    _START,
-                    str(theirs.fileno()),
-                    folder,
-                    Path(__file__).parents[3],
-                ],
+                [sys.executable, "-P", "-u", "-c", _START, str(theirs.fileno()), folder, Path(__file__).parents[3]],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | _environment(folder),
+                env=os.environ | _environment(job, folder),
                 start_new_session=True,  # Ctrl-C reaches us alone, and one signal ends all that it starts
             )
         child = Child(process, ours, folder)
@@ -109,13 +100,12 @@ def spawn(job: protocol.Job | protocol.DescribeAttached) -> Iterator[Child]:
         yield child
 
 
-def _environment(folder: Path) -> dict[str, str]:
-    return {
+def _environment(job: protocol.Job | protocol.DescribeAttached, folder: Path) -> dict[str, str]:
+    # `local` only compiles, and the GPU may be in use. Newer compilers read this too, so others keep the user's.
+    attached = isinstance(job, protocol.DescribeAttached) or job.target.attached
+    return ({"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if attached else {}) | {
         "JAX_ENABLE_COMPILATION_CACHE": "false",
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # `local` only compiles, and the GPU may be in use
         # XLA's passes walk millions of small objects, and run about a tenth faster with these.
-        "GLIBC_TUNABLES": os.environ.get(
-            "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=1000"
-        ),
+        "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=1000"),
         "TMPDIR": str(folder),  # so that ptxas's files go when we end it
     }

@@ -33,26 +33,17 @@ class Gate:
                 return cls(0, TypeAdapter(ByteSize).validate_python(text), codes)
         except ValueError:
             pass
-        faults.append(
-            f"--headroom {text}: give a share of the limit below 100%, such as 5%, or a size, such as 2GiB."
-        )
+        faults.append(f"--headroom {text}: give a share of the limit below 100%, such as 5%, or a size, such as 2GiB.")
         return cls()
 
     def objections(self, report: Report) -> list[str]:
         found = [
-            f"--fail-on {finding.code}: it was found."
-            for finding in report.findings
-            if finding.code in self.fail_on
+            f"--fail-on {finding.code}: it was found." for finding in report.findings if finding.code in self.fail_on
         ]
         if report.fits and report.memory and (limit := report.memory.limit_bytes):
-            spare, wanted = (
-                limit - report.memory.total_bytes,
-                max(self.headroom_share * limit, self.headroom_bytes),
-            )
+            spare, wanted = (limit - report.memory.total_bytes, max(self.headroom_share * limit, self.headroom_bytes))
             if spare < wanted:
-                found.append(
-                    f"Too little headroom: {format_bytes(spare)} are free, and --headroom asks for {format_bytes(wanted)}."
-                )
+                found.append(f"Too little headroom: {format_bytes(spare)} are free, not {format_bytes(wanted)}.")
         return found
 
     def status(self, report: Report) -> int:

@@ -30,10 +30,8 @@ def _variables_by_line(file: str) -> dict[int, str]:
             tree = ast.parse(read_input(Path(file)))
     except (PodfitError, SyntaxError, ValueError):  # a notebook's cell, or a file that has gone
         return {}
-    variables = {}
+    variables: dict[int, str] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
-            variables |= dict.fromkeys(
-                range(node.lineno, (node.end_lineno or node.lineno) + 1), node.targets[0].id
-            )
+            variables |= dict.fromkeys(range(node.lineno, (node.end_lineno or node.lineno) + 1), node.targets[0].id)
     return variables

@@ -21,17 +21,7 @@ from podfit._src.worker import protocol
 
 _ATTACH_SECONDS = 120
 # With one of these wrong, any arithmetic on the mesh would be about something else.
-_SIZES = (
-    "model_name",
-    "base_",
-    "head_dim",
-    "vocab_size",
-    "ici_",
-    "dcn_",
-    "per_device",
-    "global_",
-    "logical_",
-)
+_SIZES = ("model_name", "base_", "head_dim", "vocab_size", "ici_", "dcn_", "per_device", "global_", "logical_")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +35,7 @@ class Request:
 
 
 def prepare(
-    given: Given,
-    program: Program | None,
-    options: Options,
-    faults: Faults | None = None,
-    *,
-    from_text: bool = False,
+    given: Given, program: Program | None, options: Options, faults: Faults | None = None, *, from_text: bool = False
 ) -> Request:
     """Raises one error with `faults` and all others. `from_text` says that the values were typed, not Python's."""
     faults = Faults() if faults is None else faults
@@ -88,9 +73,7 @@ def _options(settings: CompileSettings) -> Options:
 def named_options(values: Mapping[str, Any], source: str) -> Options:
     if wrong := [name for name, value in values.items() if not isinstance(value, bool | int | float | str)]:
         raise PodfitError(f"{source}: {', '.join(wrong)} must be a boolean, a number or a string.")
-    return {
-        name.strip().removeprefix("--"): options_lib.choice(value, source) for name, value in values.items()
-    }
+    return {name.strip().removeprefix("--"): options_lib.choice(value, source) for name, value in values.items()}
 
 
 def _target(settings: CompileSettings, faulty: set[str], faults: Faults) -> Target | None:
@@ -102,9 +85,7 @@ def _target(settings: CompileSettings, faulty: set[str], faults: Faults) -> Targ
             target = names.resolve(name, slices)
             return None if "compile_topology_num_slices" in faulty else target
         if slices > 1:
-            raise PodfitError(
-                f"compile_topology_num_slices={slices}: `local` is what is attached. Leave it out."
-            )
+            raise PodfitError(f"compile_topology_num_slices={slices}: `local` is what is attached. Leave it out.")
         return _attached()
     return None
 

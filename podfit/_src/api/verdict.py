@@ -50,9 +50,7 @@ class Evidence:
         )
 
     def add_dump(self, outcome: Outcome, dump: Dump) -> None:
-        self._add(
-            outcome, memory.from_dump(dump, outcome.step), dump.device_bytes, dump.host_bytes, "compiler"
-        )
+        self._add(outcome, memory.from_dump(dump, outcome.step), dump.device_bytes, dump.host_bytes, "compiler")
         if self.request.target.card:
             outcome.uncounted_bytes = sorts.uncounted_bytes(dump.module)
 
@@ -63,8 +61,7 @@ class Evidence:
         total = sum(buffer.bytes for buffer in held)
         if at_least > total:
             held.insert(
-                0,
-                memory.Held("the rest of what the compiler asked for", None, at_least - total, "temporaries"),
+                0, memory.Held("the rest of what the compiler asked for", None, at_least - total, "temporaries")
             )
         on_host = sum(argument.least_bytes(step.devices) for argument in step.arguments if argument.on_host)
         self._add(outcome, held, max(total, at_least), on_host, "compiler_error" if at_least else "shapes")
@@ -97,13 +94,7 @@ class Evidence:
         stage: Stage | None = None
         if worst.memory:
             finished = verdict in ("fits", "compiled") and all(outcome.compiled for outcome in self.outcomes)
-            stage = (
-                "arguments"
-                if worst.memory.origin == "shapes"
-                else "full"
-                if finished
-                else "buffer_assignment"
-            )
+            stage = "arguments" if worst.memory.origin == "shapes" else "full" if finished else "buffer_assignment"
         options = self.lowered.options[worst.step.name]
         report = _report(
             self.request,
@@ -111,10 +102,11 @@ class Evidence:
             stage=stage,
             reason=reason,
             step=worst.step.name,
-            steps={
-                outcome.step.name: outcome.memory.total_bytes for outcome in self.outcomes if outcome.memory
-            },
-            memory=worst.memory,
+            steps={outcome.step.name: outcome.memory.total_bytes for outcome in self.outcomes if outcome.memory},
+            memory=worst.memory
+            and worst.memory.model_copy(
+                update={"executable_bytes": worst.executable_bytes if stage == "full" else None}
+            ),
             findings=[*worst.findings, *self._other_findings(worst)],
             notes=self._notes(worst, stage, verdict),
             options={name: Option(value=value, source=source) for name, (value, source) in options.items()},
@@ -144,7 +136,7 @@ class Evidence:
         if self.limit.bytes and total + outcome.uncounted_bytes > self.limit.bytes:
             return (
                 f"A large sort may take {format_bytes(outcome.uncounted_bytes)} more on a real GPU than this "
-                "compiler gave it, and that would not fit. jax 0.11.2 and later can count most sorts."
+                "compiler gave it, and that would not fit. For an H100, jax 0.11.2 and later count it."
             )
         return None
 
@@ -158,7 +150,9 @@ class Evidence:
                 )
                 found.append(Finding(code="vmem_overflow", message=message))
         if worst.step.devices < target.devices:
-            message = f"{worst.step.name} runs on {worst.step.devices} of the {target.devices} devices. Shard it over all."
+            message = (
+                f"{worst.step.name} runs on {worst.step.devices} of the {target.devices} devices. Shard it over all."
+            )
             found.append(Finding(code="unused_devices", message=message))
         return found
 
@@ -176,12 +170,10 @@ class Evidence:
                 f"Not counted: NCCL's buffers and the CUDA context, which must fit in the card's other {rest}."
             )
         elif self.request.target.platform == "gpu":
-            notes.append(
-                "Not counted: NCCL's buffers and the CUDA context, which lie outside JAX's allocator."
-            )
+            notes.append("Not counted: NCCL's buffers and the CUDA context, which lie outside JAX's allocator.")
         if worst.uncounted_bytes:
             notes.append(
-                "A large sort is compiled without the radix sort that a real GPU may use (xla_gpu_enable_cub_radix_sort), "
+                "A large sort is compiled without the radix sort that a real GPU may use, "
                 f"which can understate memory by up to {format_bytes(worst.uncounted_bytes)}."
             )
         return notes
@@ -190,8 +182,7 @@ class Evidence:
 def unanswered(request: Request, reason: str) -> Report:
     """For a worker that did not get as far as lowering."""
     options = {
-        name: Option(value=value, source=source)
-        for name, (value, source) in (request.flags | request.options).items()
+        name: Option(value=value, source=source) for name, (value, source) in (request.flags | request.options).items()
     }
     return _report(request, verdict="no_answer", reason=_gist(reason), options=options)
 

@@ -22,9 +22,7 @@ class _Over(Exception):
 
 
 class Watch:
-    def __init__(
-        self, request: Request, child: Child, timeout_seconds: float, progress: Callable[[str], None]
-    ) -> None:
+    def __init__(self, request: Request, child: Child, timeout_seconds: float, progress: Callable[[str], None]) -> None:
         self._request, self._child, self._progress = request, child, progress
         self._timeout_seconds, self._deadline = timeout_seconds, time.monotonic() + timeout_seconds
         self._stage = "starting"
@@ -57,9 +55,7 @@ class Watch:
         outcomes = self._evidence.outcomes
         self._enter("generating code")
         self._wait(
-            lambda: (
-                all(outcome.compiled for outcome in outcomes) or any(outcome.failure for outcome in outcomes)
-            )
+            lambda: all(outcome.compiled for outcome in outcomes) or any(outcome.failure for outcome in outcomes)
         )
         return self._evidence.report(self._ended_by)
 

@@ -41,16 +41,19 @@ def description(card: Card) -> str:
 def client(target: Target, card: Card) -> stand_ins.Client:
     def describe() -> Sequence[Any]:
         layout = f"{target.dcn_groups}x1x{target.ici_devices}"
-        return topologies.get_topology_desc(
-            platform="cuda", target_config=description(card), topology=layout
-        ).devices
+        return topologies.get_topology_desc(platform="cuda", target_config=description(card), topology=layout).devices
 
     attributes = {"compute_capability": f"{card.capability}.0", "core_count": card.cores}
     return stand_ins.Client(target, [attributes] * target.devices, describe)
 
 
+@functools.cache  # whose count of calls tells whether cuDNN attention was traced, which a module may not show
+def _cudnn_version() -> int:
+    return _CUDNN[0] * 10_000 + _CUDNN[1] * 100
+
+
 def prepare() -> None:
-    jax_private.assume_cudnn(_CUDNN[0] * 10_000 + _CUDNN[1] * 100)
+    jax_private.assume_cudnn(_cudnn_version)
     make_mesh = jax.make_mesh
 
     @functools.wraps(make_mesh)
@@ -72,10 +75,8 @@ def default_options(module_text: str) -> dict[str, bool]:
     options = {"xla_gpu_enable_triton_gemm": False}
     # It would compile each fusion an extra time, with nothing to time it on. Buffers come out the same.
     options["xla_gpu_experimental_enable_fusion_autotuner"] = False
-    if jax_private.LOADS_CUDNN_TO_COMPILE and "__cudnn$fmha" in module_text:
+    if jax_private.LOADS_CUDNN_TO_COMPILE and _cudnn_version.cache_info().misses:
         options["xla_gpu_experimental_disable_binary_libraries"] = True
-    if not jax_private.SORTS_WITHOUT_A_GPU and any(
-        op in module_text for op in ("stablehlo.sort", "top_k", "topk")
-    ):
+    if not jax_private.SORTS_WITHOUT_A_GPU and any(op in module_text for op in ("stablehlo.sort", "top_k", "topk")):
         options["xla_gpu_enable_cub_radix_sort"] = False
     return options

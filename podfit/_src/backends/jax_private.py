@@ -36,11 +36,7 @@ def when_backends_start(prepare: Callable[[], None], make_default: Callable[[], 
 
 def compute_on_cpu(platform: str) -> None:
     """With stand-ins as the default devices, run eager code on the CPU and trace all else for the target."""
-    default_device, run_jitted, lower = (
-        pxla.get_default_device,
-        pjit._run_python_pjit,
-        jax.stages.Traced.lower,
-    )
+    default_device, run_jitted, lower = (pxla.get_default_device, pjit._run_python_pjit, jax.stages.Traced.lower)
     jax.config.update("jax_default_device", "cpu")
 
     def get_default_device() -> Any:
@@ -67,10 +63,11 @@ def compute_on_cpu(platform: str) -> None:
     jax.stages.Traced.lower = lower_for_target  # type: ignore[method-assign]
 
 
-def assume_cudnn(version: int) -> None:
+def assume_cudnn(version: Callable[[], int]) -> None:
+    """`version` is called whenever cuDNN attention is traced."""
     from jax._src.cudnn import fused_attention_stablehlo
 
-    fused_attention_stablehlo.check_cudnn_version = lambda: version
+    fused_attention_stablehlo.check_cudnn_version = version
 
 
 def assume_tpu_vm() -> None:
@@ -112,11 +109,7 @@ def signature(lowered: jax.stages.Lowered) -> Signature:
         device_count=parts["num_devices"],
         platforms=lowering._platforms,
         arguments=list(zip(kept_names, parts["global_in_avals"], shardings, strict=True)),
-        unused=[
-            (names[i], aval, None)
-            for i, aval in enumerate(everything.in_avals)
-            if i not in parts["kept_var_idx"]
-        ],
+        unused=[(names[i], aval, None) for i, aval in enumerate(everything.in_avals) if i not in parts["kept_var_idx"]],
         results=parts["global_out_avals"],
         leading_tokens=len(parts["ordered_effects"]),
         options=dict(lowering._compiler_options_kvs),

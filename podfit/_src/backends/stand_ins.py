@@ -86,16 +86,16 @@ class Client:
     def live_arrays(self) -> list[jax.Array]:
         return []
 
+    def make_python_callback_from_host_send_and_recv(self, *args: Any, **keywords: Any) -> object:
+        """How TPU programs bind a callback. `compile_and_load` leaves it out."""
+        return object()
+
     def get_default_layout(self, dtype: Any, shape: Sequence[int], device: Device) -> Any:
         described = self.described()[device.index]
         return described.client.get_default_layout(dtype, shape, described)
 
     def compile_and_load(
-        self,
-        module: Any,
-        executable_devices: Sequence[Device],
-        compile_options: Any,
-        host_callbacks: Any = (),
+        self, module: Any, executable_devices: Sequence[Device], compile_options: Any, host_callbacks: Any = ()
     ) -> Any:
         """Compile only. Host callbacks are bound when an executable is loaded, so they are left out."""
         if not self.may_compile:
@@ -104,6 +104,4 @@ class Client:
             )
         described = self.described()
         devices = jax_private.device_list([described[device.index] for device in executable_devices])
-        return described[0].client.compile(
-            module, executable_devices=devices, compile_options=compile_options
-        )
+        return described[0].client.compile(module, executable_devices=devices, compile_options=compile_options)

@@ -64,7 +64,5 @@ def _by_rule(tpu: Slice) -> list[dict[str, Any]]:
     x, y, z = (*tpu.shape, 1)[:3]
     return [
         {"coords": [i, j, k], "core_on_chip": core, "num_cores": 2 if tpu.generation.megacore else 1}
-        for k, j, i, core in itertools.product(
-            range(z), range(y), range(x), range(tpu.generation.devices_per_chip)
-        )
+        for k, j, i, core in itertools.product(range(z), range(y), range(x), range(tpu.generation.devices_per_chip))
     ]

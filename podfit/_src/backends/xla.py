@@ -41,9 +41,7 @@ class Backend:
         self.target = target
         self.environment: Mapping[str, str] = os.environ  # from the start of JAX's backends, as it was then
         self._described = not target.attached and target.platform != "cpu"
-        jax.distributed.initialize = lambda *args, **keywords: (
-            None
-        )  # there are no other processes to wait for
+        jax.distributed.initialize = lambda *args, **keywords: None  # there are no other processes to wait for
         jax_private.when_backends_start(self._prepare, self._client if self._described else None)
         if self._described:
             jax_private.compute_on_cpu(target.platform)
@@ -77,15 +75,9 @@ class Backend:
         text = lowered.as_text(debug_info=True)
         results = {(aval.shape, aval.dtype) for aval in signature.results if hasattr(aval, "shape")}
         order = [device.id for device in signature.devices or ()]
-        arguments, unused = (
-            tuple(_arguments(rows, results)) for rows in (signature.arguments, signature.unused)
-        )
-        fingerprint = hashlib.sha256(
-            repr((text, order, arguments, unused, _jax_settings())).encode()
-        ).hexdigest()
-        step = Step(
-            name, signature.device_count, arguments, unused, signature.leading_tokens, fingerprint, home
-        )
+        arguments, unused = (tuple(_arguments(rows, results)) for rows in (signature.arguments, signature.unused))
+        fingerprint = hashlib.sha256(repr((text, order, arguments, unused, _jax_settings())).encode()).hexdigest()
+        step = Step(name, signature.device_count, arguments, unused, signature.leading_tokens, fingerprint, home)
         defaults = gpu.default_options(text) if self.target.card else {}
         return Lowering(
             step,
@@ -134,7 +126,7 @@ class Backend:
         if jax_private.signature(lowering.lowered).devices is None:
             assignment = tuple(jax.devices()[: lowering.step.devices])
             jax_private.assign_backend(lowering.lowered, assignment[0].client)
-        all_options = {**options, **_DUMP_OPTIONS, "xla_dump_to": str(dump_to)}
+        all_options: dict[str, Any] = {**options, **_DUMP_OPTIONS, "xla_dump_to": str(dump_to)}
         counts: Any = lowering.lowered.compile(all_options, device_assignment=assignment).memory_analysis()
         if counts is None or self.target.platform == "tpu":  # on TPU the parts add up to more than the peak
             return None

@@ -24,9 +24,7 @@ def check(
     fail_on: Annotated[
         list[str] | None, typer.Option(metavar="CODE", help="Exit 1 on a finding, such as not_donated.")
     ] = None,
-    no_cache: Annotated[
-        bool, typer.Option("--no-cache", help="Neither read nor write the result cache.")
-    ] = False,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the result cache.")] = False,
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Give up after this long. The default is 1800.")
     ] = None,

@@ -7,9 +7,7 @@ import typer
 
 JsonPath = Annotated[
     str | None,
-    typer.Option(
-        "--json", metavar="PATH", help="Write the result as JSON to a path or URL; - is standard output."
-    ),
+    typer.Option("--json", metavar="PATH", help="Write the result as JSON to a path or URL; - is standard output."),
 ]
 
 

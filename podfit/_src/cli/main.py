@@ -1,5 +1,6 @@
 """`podfit`. Commands import what they need when they run, which keeps `--help` quick."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -41,6 +42,8 @@ def _podfit(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     words = sys.argv[1:]
     cut = words.index("--") if "--" in words else len(words)
     try:

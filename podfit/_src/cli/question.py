@@ -26,20 +26,19 @@ Model = Annotated[
     ),
 ]
 Target = Annotated[
-    str | None,
-    typer.Option("-t", "--target", metavar="TARGET", help="A name from `podfit targets`, such as h100-16."),
+    str | None, typer.Option("-t", "--target", metavar="TARGET", help="A name from `podfit targets`, such as h100-16.")
 ]
 ProgramPlace = Annotated[
     str | None,
     typer.Option(
         "--program",
         metavar="FILE.py:NAME",
-        help="Your own function, which takes the devices and returns jax.jit(...).trace(...). Words after -- become its sys.argv.",
+        help="Your own function, which takes the devices and returns jax.jit(...).trace(...). "
+        "Words after -- become its sys.argv.",
     ),
 ]
 OptionWords = Annotated[
-    list[str] | None,
-    typer.Option("-O", "--option", metavar="NAME=VALUE", help="An XLA option for this compile."),
+    list[str] | None, typer.Option("-O", "--option", metavar="NAME=VALUE", help="An XLA option for this compile.")
 ]
 
 
@@ -58,10 +57,7 @@ def request(
 
     given = sources.read_words(words or [], faults)
     command = dict(given.command)
-    for key, flag, value in (
-        ("model_name", "-m", None if place else model),
-        ("compile_topology", "-t", target),
-    ):
+    for key, flag, value in (("model_name", "-m", None if place else model), ("compile_topology", "-t", target)):
         if value is not None and command.setdefault(key, value) != value:
             faults.append(f"{flag} {value} and {key}={command[key]} disagree. Give one of them.")
 

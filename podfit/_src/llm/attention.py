@@ -19,9 +19,7 @@ from podfit._src.settings.plan import Plan
 CONTEXT = "context"  # the name under which a remat policy keeps the result
 
 
-def attend(
-    layout: Layout, query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array | None
-) -> jax.Array:
+def attend(layout: Layout, query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array | None) -> jax.Array:
     plan = layout.plan
     if plan.attention == "dot_product":
         query, key, value = (layout.constrain(array, rules.HEADS) for array in (query, key, value))
@@ -54,9 +52,7 @@ def _dot_product(
     return checkpoint_name(context.reshape(query.shape), CONTEXT)
 
 
-def _cudnn(
-    plan: Plan, query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array | None
-) -> jax.Array:
+def _cudnn(plan: Plan, query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array | None) -> jax.Array:
     same_document = None if segments is None else (segments[:, :, None] == segments[:, None, :])[:, None]
     window = plan.model.traits.sliding_window
     context = jax.nn.dot_product_attention(
@@ -82,18 +78,12 @@ def _pallas_flash(
     return flash.attention(setup, query, key, value, segments)
 
 
-def _splash(
-    plan: Plan, query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array | None
-) -> jax.Array:
+def _splash(plan: Plan, query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array | None) -> jax.Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     _, length, heads, head_dim = query.shape
     window = plan.model.traits.sliding_window
-    mask = (
-        splash.LocalMask((length, length), (window - 1, 0), 0)
-        if window
-        else splash.CausalMask((length, length))
-    )
+    mask = splash.LocalMask((length, length), (window - 1, 0), 0) if window else splash.CausalMask((length, length))
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([mask] * heads),
         block_sizes=splash.BlockSizes(
@@ -104,7 +94,5 @@ def _splash(
         interpret=plan.platform == "cpu",
     )
     heads_first = (array.swapaxes(1, 2) for array in (query / math.sqrt(head_dim), key, value))
-    context = jax.vmap(kernel)(
-        *heads_first, None if segments is None else splash.SegmentIds(segments, segments)
-    )
+    context = jax.vmap(kernel)(*heads_first, None if segments is None else splash.SegmentIds(segments, segments))
     return context.swapaxes(1, 2)  # type: ignore[union-attr]

@@ -26,9 +26,7 @@ class Setup(NamedTuple):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def attention(
-    setup: Setup, query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array
-) -> jax.Array:
+def attention(setup: Setup, query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array) -> jax.Array:
     return _forward(setup, query, key, value, segments)[0]
 
 
@@ -59,12 +57,7 @@ def _backward(setup: Setup, saved: Any, d_context: jax.Array) -> tuple[jax.Array
         setup,
         specs,
         query.shape[2],
-        in_specs=[
-            *[specs.block_of_head] * 2,
-            *[specs.block_of_rows] * 2,
-            *[specs.its_kv_head] * 2,
-            specs.segments,
-        ],
+        in_specs=[*[specs.block_of_head] * 2, *[specs.block_of_rows] * 2, *[specs.its_kv_head] * 2, specs.segments],
         out_specs=specs.block_of_head,
         out_shape=jax.ShapeDtypeStruct(query.shape, query.dtype),
     )(*operands)
@@ -77,12 +70,7 @@ def _backward(setup: Setup, saved: Any, d_context: jax.Array) -> tuple[jax.Array
         setup,
         specs,
         kv_heads,
-        in_specs=[
-            *[specs.its_group] * 2,
-            *[specs.its_group_rows] * 2,
-            *[specs.block_of_head] * 2,
-            specs.segments,
-        ],
+        in_specs=[*[specs.its_group] * 2, *[specs.its_group_rows] * 2, *[specs.block_of_head] * 2, specs.segments],
         out_specs=[specs.block_of_head] * 2,
         out_shape=[jax.ShapeDtypeStruct(key.shape, key.dtype)] * 2,
     )(*grouped, key, value, segments)
@@ -105,16 +93,12 @@ class _Specs:
         self.its_kv_head = pl.BlockSpec(
             (None, self.length, None, head_dim), lambda i, b, h: (b, 0, jax.lax.div(h, jnp.int32(group)), 0)
         )
-        self.its_group = pl.BlockSpec(
-            (None, self.length, None, group, head_dim), lambda i, b, h: (b, 0, h, 0, 0)
-        )
+        self.its_group = pl.BlockSpec((None, self.length, None, group, head_dim), lambda i, b, h: (b, 0, h, 0, 0))
         self.its_group_rows = pl.BlockSpec((None, None, group, self.length), lambda i, b, h: (b, h, 0, 0))
         self.segments = pl.BlockSpec((None, self.length), lambda i, b, h: (b, 0))
 
 
-def _call(
-    kernel: Callable[..., None], setup: Setup, specs: _Specs, heads: int, **shapes: Any
-) -> Callable[..., Any]:
+def _call(kernel: Callable[..., None], setup: Setup, specs: _Specs, heads: int, **shapes: Any) -> Callable[..., Any]:
     return pl.pallas_call(
         functools.partial(kernel, _Blocks(specs.block, specs.length, setup.window)),
         grid=(specs.length // specs.block, specs.batch, heads),
@@ -138,14 +122,10 @@ class _Blocks(NamedTuple):
         """How many blocks before its own a query can see into."""
         return pl.cdiv((self.window or self.length) - 1, self.size)
 
-    def scores(
-        self, query: jax.Array, key: jax.Array, query_block: Any, key_block: Any, segments: Any
-    ) -> jax.Array:
+    def scores(self, query: jax.Array, key: jax.Array, query_block: Any, key_block: Any, segments: Any) -> jax.Array:
         offsets = jnp.arange(self.size, dtype=jnp.int32)
         distance = (query_block * self.size + offsets)[:, None] - (key_block * self.size + offsets)[None, :]
-        visible = (distance >= 0) & (
-            segments[self.at(query_block)][:, None] == segments[self.at(key_block)][None, :]
-        )
+        visible = (distance >= 0) & (segments[self.at(query_block)][:, None] == segments[self.at(key_block)][None, :])
         if self.window:
             visible &= distance < self.window
         return jnp.where(visible, _dot(query, key.T) / math.sqrt(query.shape[-1]), _HIDDEN)
@@ -227,8 +207,6 @@ def _d_key_value_kernel(
     def add_head(head: Any, totals: Any) -> Any:
         return jax.lax.fori_loop(own, end, functools.partial(add_block, head), totals)
 
-    key_total, value_total = jax.lax.fori_loop(
-        0, query.shape[1], add_head, (jnp.zeros(keys.shape, jnp.float32),) * 2
-    )
+    key_total, value_total = jax.lax.fori_loop(0, query.shape[1], add_head, (jnp.zeros(keys.shape, jnp.float32),) * 2)
     d_key[...] = (key_total / math.sqrt(keys.shape[-1])).astype(d_key.dtype)
     d_value[...] = value_total.astype(d_value.dtype)

@@ -21,9 +21,7 @@ def make_mesh(plan: Plan, devices: Sequence[Any]) -> Mesh:
     try:
         if np.prod(dcn) == 1:
             return Mesh(mesh_utils.create_device_mesh(ici, devices, allow_split_physical_axes=split), names)
-        return Mesh(
-            mesh_utils.create_hybrid_device_mesh(ici, dcn, devices, allow_split_physical_axes=split), names
-        )
+        return Mesh(mesh_utils.create_hybrid_device_mesh(ici, dcn, devices, allow_split_physical_axes=split), names)
     except NotImplementedError:
         raise PodfitError(
             f"The mesh {plan.mesh.as_settings()} cuts through an axis of the slice's torus. "

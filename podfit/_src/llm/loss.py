@@ -1,6 +1,6 @@
 """Cross-entropy over packed sequences, and its gradient."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,10 @@ from podfit._src.llm.model import Params
 class Batch(NamedTuple):
     """Each is [accumulation steps, sequences, length]."""
 
-    inputs: jax.Array
-    targets: jax.Array
-    positions: jax.Array
-    segments: jax.Array  # documents count from 1; 0 is padding, which has no loss
+    inputs: Any
+    targets: Any
+    positions: Any
+    segments: Any  # documents count from 1; 0 is padding, which has no loss
 
 
 def loss_and_gradients(layout: Layout, params: Params, batch: Batch) -> tuple[jax.Array, Params]:
@@ -24,23 +24,17 @@ def loss_and_gradients(layout: Layout, params: Params, batch: Batch) -> tuple[ja
     tokens = jnp.maximum(jnp.sum(batch.segments != 0), 1).astype(jnp.float32)
 
     def one_pass(microbatch: Batch) -> tuple[jax.Array, Params]:
-        loss, gradients = jax.value_and_grad(
-            lambda params: _summed_loss(layout, params, microbatch) / tokens
-        )(params)
+        loss, gradients = jax.value_and_grad(lambda params: _summed_loss(layout, params, microbatch) / tokens)(params)
         return loss, model.on_device(layout.plan, gradients)
 
     if layout.plan.accumulation == 1:
         return one_pass(jax.tree.map(lambda array: array[0], batch))
 
-    def accumulate(
-        totals: tuple[jax.Array, Params], microbatch: Batch
-    ) -> tuple[tuple[jax.Array, Params], None]:
+    def accumulate(totals: tuple[jax.Array, Params], microbatch: Batch) -> tuple[tuple[jax.Array, Params], None]:
         return jax.tree.map(jnp.add, totals, one_pass(microbatch)), None
 
     zeros = jax.tree.map(
-        lambda weight: layout.constrain(
-            jnp.zeros(weight.shape, layout.plan.settings.weight_dtype), weight.axes
-        ),
+        lambda weight: layout.constrain(jnp.zeros(weight.shape, layout.plan.settings.weight_dtype), weight.axes),
         layout.plan.model.weights(),
     )
     return jax.lax.scan(accumulate, (jnp.zeros((), jnp.float32), zeros), batch)[0]

@@ -128,9 +128,7 @@ def _frequencies(plan: Plan) -> np.ndarray:
 
 def _rotations(plan: Plan, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each is [batch, length, 1, 2, head_dim / 2]: a head's two halves turn into each other."""
-    angles = positions.astype(jnp.float32)[:, :, None, None, None] * _frequencies(plan).reshape(
-        1, 1, 1, 1, -1
-    )
+    angles = positions.astype(jnp.float32)[:, :, None, None, None] * _frequencies(plan).reshape(1, 1, 1, 1, -1)
     cos, sin = jnp.cos(angles).astype(plan.settings.dtype), jnp.sin(angles).astype(plan.settings.dtype)
     return jnp.concatenate([cos, cos], axis=3), jnp.concatenate([-sin, sin], axis=3)
 

@@ -50,9 +50,7 @@ def learning_rate(hyper: Hyperparameters, step: jax.Array) -> jax.Array:
 
 def adamw(settings: Settings, hyper: Hyperparameters, rate: Any) -> optax.GradientTransformation:
     mu_dtype = settings.mu_dtype or settings.weight_dtype
-    return optax.adamw(
-        rate, hyper.b1, hyper.b2, hyper.epsilon, mu_dtype=mu_dtype, weight_decay=hyper.weight_decay
-    )
+    return optax.adamw(rate, hyper.b1, hyper.b2, hyper.epsilon, mu_dtype=mu_dtype, weight_decay=hyper.weight_decay)
 
 
 def clip(hyper: Hyperparameters, gradients: Any) -> tuple[Any, jax.Array]:

@@ -38,25 +38,16 @@ def run(plan: Plan, layer: Layer, x: jax.Array, stacks: Weights, shared: Any) ->
 
     fetch.defjvp(lambda primals, tangents: (fetch(*primals), tangents[2]))
 
-    def one_layer(
-        x: jax.Array, stacks: Weights, index: jax.Array, outlets: Weights, shared: Any
-    ) -> jax.Array:
+    def one_layer(x: jax.Array, stacks: Weights, index: jax.Array, outlets: Weights, shared: Any) -> jax.Array:
         weights = {name: weight.astype(dtype) for name, weight in fetch(stacks, index, outlets).items()}
         return layer(x, weights, shared)
 
-    step, values, outlets = (
-        _rematerialized(plan, one_layer),
-        jax.lax.stop_gradient(stacks),
-        on_device(plan, stacks),
-    )
+    step, values, outlets = (_rematerialized(plan, one_layer), jax.lax.stop_gradient(stacks), on_device(plan, stacks))
     if plan.model.scanned:
         rows = (jnp.arange(plan.model.layers), outlets)
         return jax.lax.scan(lambda x, row: (step(x, values, *row, shared), None), x, rows)[0]
     # The barrier keeps the stacking of gradients out of the optimizer's kernels, which would grow with depth.
-    slices = {
-        name: jnp.unstack(jax.lax.optimization_barrier(stack.astype(dtype)))
-        for name, stack in outlets.items()
-    }
+    slices = {name: jnp.unstack(jax.lax.optimization_barrier(stack.astype(dtype))) for name, stack in outlets.items()}
     step = jax.jit(step)  # traced and lowered once, however many layers there are
     for index in range(plan.model.layers):
         x = step(x, values, jnp.int32(index), {name: rows[index] for name, rows in slices.items()}, shared)

@@ -26,16 +26,12 @@ def abstract_state(layout: Layout) -> State:
     settings, weights = layout.plan.settings, layout.plan.model.weights()
 
     def placed(weight: Weight, dtype: Any, on_host: bool) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(
-            weight.shape, dtype, sharding=layout.sharding(weight.axes, on_host=on_host)
-        )
+        return jax.ShapeDtypeStruct(weight.shape, dtype, sharding=layout.sharding(weight.axes, on_host=on_host))
 
     def replicated(leaf: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=layout.sharding())
 
-    params = jax.tree.map(
-        lambda w: placed(w, settings.weight_dtype, settings.parameter_memory_host_offload), weights
-    )
+    params = jax.tree.map(lambda w: placed(w, settings.weight_dtype, settings.parameter_memory_host_offload), weights)
     transformation = optimizer.adamw(settings, optimizer.Hyperparameters.of(settings), 0.0)
     unplaced = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, settings.weight_dtype), weights)
     opt_state = optax.tree.map_params(
@@ -73,9 +69,7 @@ def initial_state(layout: Layout, seed: int) -> State:
 
     @functools.cache
     def maker(weight: Weight) -> Any:
-        return jax.jit(
-            functools.partial(first_value, layout.plan, weight), out_shardings=layout.sharding(weight.axes)
-        )
+        return jax.jit(functools.partial(first_value, layout.plan, weight), out_shardings=layout.sharding(weight.axes))
 
     values = [
         jax.device_put(maker(weight)(jnp.uint32(seed), jnp.uint32(index)), like.sharding)

@@ -42,15 +42,13 @@ def trace_train_step(layout: Layout, abstract: State) -> jax.stages.Traced:
     shardings = jax.tree.map(lambda leaf: leaf.sharding, abstract)
 
     def train_step(state: State, batch: Batch, hyper: Hyperparameters) -> tuple[State, Metrics]:
-        rng = jax.random.fold_in(
-            jax.random.wrap_key_data(state.rng, impl=state_lib.generator(plan)), state.step
-        )
+        rng = jax.random.fold_in(jax.random.wrap_key_data(state.rng, impl=state_lib.generator(plan)), state.step)
         loss, gradients = loss_and_gradients(layout, state.params, batch)
         with jax.named_scope("optimizer"):
             gradients, norm = optimizer.clip(hyper, optax.tree.cast(gradients, settings.grad_dtype))
             rate = optimizer.learning_rate(hyper, state.step)
-            params, opt_state = jax.tree.map(
-                _to_device, (state.params, state.opt_state), (shardings.params, shardings.opt_state)
+            params, opt_state = _fetched(
+                (state.params, state.opt_state), (shardings.params, shardings.opt_state), after=norm
             )
             updates, opt_state = optimizer.adamw(settings, hyper, rate).update(gradients, opt_state, params)
             params = optax.apply_updates(params, updates)
@@ -59,28 +57,34 @@ def trace_train_step(layout: Layout, abstract: State) -> jax.stages.Traced:
 
     scalar = jax.ShapeDtypeStruct((), jnp.float32, sharding=layout.sharding())
     hyper = Hyperparameters(*[scalar] * len(Hyperparameters._fields))
-    jitted = jax.jit(
-        train_step, donate_argnums=0, out_shardings=(shardings, layout.sharding()), keep_unused=True
-    )
+    jitted = jax.jit(train_step, donate_argnums=0, out_shardings=(shardings, layout.sharding()), keep_unused=True)
     return jitted.trace(abstract, abstract_batch(layout), hyper)
 
 
-def _to_device(array: jax.Array, sharding: NamedSharding) -> jax.Array:
-    return jax.device_put(array, jax.memory.Space.Device) if sharding.memory_kind == "pinned_host" else array
+def _fetched(tree: Any, shardings: Any, after: jax.Array) -> Any:
+    """Bring offloaded arrays to the device. Left to itself, the compiler does so before the forward pass."""
+
+    def fetch(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+        if sharding.memory_kind != "pinned_host":
+            return array
+        return jax.device_put(jax.lax.optimization_barrier((array, after))[0], jax.memory.Space.Device)
+
+    return jax.tree.map(fetch, tree, shardings)
 
 
 def _trace_init(layout: Layout, abstract: State) -> jax.stages.Traced:
-    """More than the worst moment of initialisation: the largest weights are made beside a whole state."""
+    """The worst moment of initialisation: the largest weights are made beside all the others.
+
+    The optimizer's state comes after them. It is zeros, which take no scratch, and the train step holds it too.
+    """
     weights = layout.plan.model.all_weights()
     in_all = max(weights, key=lambda weight: math.prod(weight.shape))
-    on_one = max(
-        weights, key=lambda weight: math.prod(layout.sharding(weight.axes).shard_shape(weight.shape))
-    )
+    on_one = max(weights, key=lambda weight: math.prod(layout.sharding(weight.axes).shard_shape(weight.shape)))
     largest = list(dict.fromkeys([in_all, on_one]))
 
-    def init(state: State, seed: jax.Array) -> list[jax.Array]:
+    def init(params: Any, seed: jax.Array) -> list[jax.Array]:
         return [state_lib.first_value(layout.plan, weight, seed, seed) for weight in largest]
 
     seed = jax.ShapeDtypeStruct((), jnp.uint32, sharding=layout.sharding())
     shardings = [layout.sharding(weight.axes) for weight in largest]
-    return jax.jit(init, out_shardings=shardings, keep_unused=True).trace(abstract, seed)
+    return jax.jit(init, out_shardings=shardings, keep_unused=True).trace(abstract.params, seed)

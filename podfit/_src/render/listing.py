@@ -40,5 +40,7 @@ def models(rows: list[dict[str, Any]]) -> RenderableType:
     for row in rows:
         table.add_row(row["name"], *(f"{row[size]:,}" for size in sizes))
     aliases = ", ".join(alias for row in rows for alias in row["aliases"])
-    remarks = f"\nAlso {aliases}.\n-m also takes a Llama, Qwen3 or Mistral config.json, its folder, or a Hugging Face hub id."
+    remarks = (
+        f"\nAlso {aliases}.\n-m also takes a Llama, Qwen3 or Mistral config.json, its folder, or a Hugging Face hub id."
+    )
     return Group(table, Text(remarks, "dim"))

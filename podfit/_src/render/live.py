@@ -37,9 +37,7 @@ class Display(Observer):
         self._out.quiet, self._verbose = not show_report, verbose
         self._started, self._stage, self._shown = time.monotonic(), "starting", False
         self._spinner = Spinner("dots")
-        self._live = Live(
-            get_renderable=self._progress, console=self._err, transient=True, redirect_stdout=False
-        )
+        self._live = Live(get_renderable=self._progress, console=self._err, transient=True, redirect_stdout=False)
 
     def __enter__(self) -> Self:
         if self._err.is_terminal:
@@ -79,6 +77,4 @@ class Display(Observer):
         else:
             show(self._out, terminal.screen(report))
         for objection in objections:
-            (self._err if self._out.quiet else self._out).print(
-                terminal.plain(objection, "bold red"), soft_wrap=True
-            )
+            (self._err if self._out.quiet else self._out).print(terminal.plain(objection, "bold red"), soft_wrap=True)

@@ -51,14 +51,9 @@ def screen(report: Report, *, pending: bool = False) -> RenderableType:
     parts: list[RenderableType] = [headline(report, pending=pending), _facts(report, pending)]
     if report.memory:
         title = "Arguments" if report.stage == "arguments" else "Memory at the peak"
-        parts += [
-            *_section(title, _roles(report.memory)),
-            *_section("Largest buffers", _buffers(report.memory)),
-        ]
+        parts += [*_section(title, _roles(report.memory)), *_section("Largest buffers", _buffers(report.memory))]
     if report.findings:
-        parts += _section(
-            "Findings", _labelled((finding.code, finding.message) for finding in report.findings)
-        )
+        parts += _section("Findings", _labelled((finding.code, finding.message) for finding in report.findings))
     if report.advice:
         parts += _section("Try next", _labelled(("-", step) for step in report.advice))
     notes = [note for note in report.notes if not (pending and "ended early" in note)]
@@ -88,8 +83,8 @@ def _fact_rows(report: Report, pending: bool) -> Iterator[tuple[str, str]]:
         yield (
             "model",
             (
-                f"{model.name}, {model.parameters:,} parameters, batch {model.global_batch_size} × {model.sequence_length}, "
-                f"{model.attention} attention"
+                f"{model.name}, {model.parameters:,} parameters, "
+                f"batch {model.global_batch_size} × {model.sequence_length}, {model.attention} attention"
             ),
         )
     else:
@@ -107,12 +102,12 @@ def _fact_rows(report: Report, pending: bool) -> Iterator[tuple[str, str]]:
         )
         yield (
             "host",
-            f"{format_bytes(memory.host_bytes)} offloaded a device, {format_bytes(memory.host_total_bytes)} a host{limit}",
+            f"{format_bytes(memory.host_bytes)} offloaded a device, "
+            f"{format_bytes(memory.host_total_bytes)} a host{limit}",
         )
     if len(report.steps) > 1:
         rows = [
-            f"{name} {format_bytes(size)}{' (shown)' * (name == report.step)}"
-            for name, size in report.steps.items()
+            f"{name} {format_bytes(size)}{' (shown)' * (name == report.step)}" for name, size in report.steps.items()
         ]
         yield "steps", ", ".join(rows)
     by_source = collections.defaultdict(list)
@@ -137,10 +132,7 @@ def _roles(memory: Memory) -> Table:
     for role, size in shown.items():
         share = size / memory.total_bytes
         table.add_row(
-            role.replace("_", " "),
-            format_bytes(size),
-            f"{share:.0%}",
-            Text("■" * round(share * _BAR_WIDTH), "cyan"),
+            role.replace("_", " "), format_bytes(size), f"{share:.0%}", Text("■" * round(share * _BAR_WIDTH), "cyan")
         )
     return table
 

@@ -15,9 +15,7 @@ Axes = tuple[str | None, ...]
 class Weight:
     shape: tuple[int, ...]
     axes: Axes
-    fan_in: int | None = (
-        None  # a random weight has variance 1 / fan_in; a norm's scale has none and starts at 1
-    )
+    fan_in: int | None = None  # a random weight has variance 1 / fan_in; a norm's scale has none and starts at 1
 
     def stacked(self, layers: int) -> "Weight":
         return Weight((layers, *self.shape), ("layers", *self.axes), self.fan_in)
@@ -67,16 +65,12 @@ class Architecture:
         if self.head_dim % 2:
             faults.append(f"head_dim={self.head_dim}: rotary embeddings need an even number.")
         if self.layers > MAX_LAYERS:
-            faults.append(
-                f"base_num_decoder_layers: {self.layers:,} layers are past the limit of {MAX_LAYERS:,}."
-            )
+            faults.append(f"base_num_decoder_layers: {self.layers:,} layers are past the limit of {MAX_LAYERS:,}.")
 
     def layer_weights(self) -> dict[str, Weight]:
         width, heads, kv_heads, head = self.width, self.heads, self.kv_heads, self.head_dim
         weights = {"attention_norm": Weight((width,), ("norm",))}
-        if (
-            self.fused_qkv
-        ):  # each KV head lies beside its query heads, so that tensor parallelism keeps them together
+        if self.fused_qkv:  # each KV head lies beside its query heads, so that tensor parallelism keeps them together
             shape = (width, kv_heads, heads // kv_heads + 2, head)
             weights["qkv"] = Weight(shape, ("embed_attn", "kv_heads", "qkv", "kv"), width)
         else:

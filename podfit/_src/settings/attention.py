@@ -14,9 +14,7 @@ FLASH_MIN_BLOCK = 16
 
 def kernel(settings: Settings, platform: Platform, faults: Faults, notices: list[str]) -> Kernel:
     if settings.attention.startswith("cudnn"):
-        faults += [
-            f"attention={settings.attention} needs {need}." for need in _cudnn_needs(settings, platform)
-        ]
+        faults += [f"attention={settings.attention} needs {need}." for need in _cudnn_needs(settings, platform)]
         return "cudnn"
     if settings.attention == "dot_product" or (settings.attention == "autoselected" and platform == "cpu"):
         return "dot_product"
@@ -32,10 +30,7 @@ def splash_blocks(settings: Settings) -> dict[str, int]:
     """The kernel's block sizes. As in MaxText, a block is at most the whole sequence."""
     names = ["q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute"]
     names += [] if settings.sa_use_fused_bwd_kernel else ["q_dq", "kv_dq"]
-    return {
-        f"block_{name}": min(getattr(settings, f"sa_block_{name}"), settings.max_target_length)
-        for name in names
-    }
+    return {f"block_{name}": min(getattr(settings, f"sa_block_{name}"), settings.max_target_length) for name in names}
 
 
 def _splash_needs(settings: Settings) -> list[str]:
@@ -47,18 +42,14 @@ def _splash_needs(settings: Settings) -> list[str]:
         whole = name.removesuffix("_compute")
         outer, outer_name = (length, "max_target_length") if whole == name else (blocks[whole], f"sa_{whole}")
         if size % SPLASH_LANES or outer % size:
-            needs.append(
-                f"sa_{name} ({size}) to be a multiple of {SPLASH_LANES} that divides {outer_name} ({outer})"
-            )
+            needs.append(f"sa_{name} ({size}) to be a multiple of {SPLASH_LANES} that divides {outer_name} ({outer})")
     return needs
 
 
 def _flash_needs(settings: Settings) -> list[str]:
     needs = []
     if settings.max_target_length % FLASH_MIN_BLOCK:
-        needs.append(
-            f"a max_target_length that is a multiple of {FLASH_MIN_BLOCK}, not {settings.max_target_length}"
-        )
+        needs.append(f"a max_target_length that is a multiple of {FLASH_MIN_BLOCK}, not {settings.max_target_length}")
     if settings.head_dim not in (16, 32, 64, 128, 256):
         needs.append(f"a head_dim that is a power of two from 16 to 256, not {settings.head_dim}")
     return needs

@@ -111,9 +111,7 @@ def _parse(path: Path) -> _Config:
             "Check any other model with --program."
         )
     # Only Llama's files may leave these out: for the others `transformers` fills in one model's sizes.
-    needed = {"mistral": ["num_key_value_heads"], "qwen3": ["num_key_value_heads", "head_dim"]}.get(
-        family, []
-    )
+    needed = {"mistral": ["num_key_value_heads"], "qwen3": ["num_key_value_heads", "head_dim"]}.get(family, [])
     faults = [f"{path}: {field}: Field required." for field in needed if field not in content]
     try:
         config = _Config.model_validate(content)
@@ -139,8 +137,6 @@ def _rope_scaling(rope: _Rope, path: Path) -> RopeScaling | None:
     if kind == "default":
         return None
     if rope.factor is None or (kind == "llama3" and rope.original_max_position_embeddings is None):
-        raise PodfitError(
-            f"{path}: {kind} rope scaling lacks its factor or original_max_position_embeddings."
-        )
+        raise PodfitError(f"{path}: {kind} rope scaling lacks its factor or original_max_position_embeddings.")
     length = rope.original_max_position_embeddings if kind == "llama3" else None
     return RopeScaling(rope.factor, length, rope.low_freq_factor, rope.high_freq_factor)

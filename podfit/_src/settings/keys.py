@@ -85,9 +85,7 @@ def honoured(values: Mapping[str, Any], faults: Faults, notices: list[str]) -> d
         else:
             faults.append(refusal(key, value))
     notices += _notice(without_effect, "no effect on the step.")
-    notices += _notice(
-        kernel_choices, "a choice among MaxText's kernels, so MaxText's own memory may differ."
-    )
+    notices += _notice(kernel_choices, "a choice among MaxText's kernels, so MaxText's own memory may differ.")
     return {key: value for key, value in values.items() if key in Settings.model_fields}
 
 
@@ -99,8 +97,6 @@ def refusal(key: str, value: Any) -> str:
     defaults = maxtext_defaults()
     if key not in defaults and not key.startswith("lora."):
         return f"Unknown setting {key[:80]!r}.{did_you_mean(key, Settings.model_fields) or did_you_mean(key, defaults)}"
-    fix = "Leave it out" + (
-        "." if defaults.get(key) is None else f", or at its default, {json.dumps(defaults[key])}."
-    )
+    fix = "Leave it out" + ("." if defaults.get(key) is None else f", or at its default, {json.dumps(defaults[key])}.")
     what = "podfit does not support yet" if _matches(key, _NOT_YET) else "podfit lacks"
     return f"{key}={str(value)[:80]}: a MaxText setting that {what}. {fix}"

@@ -125,9 +125,7 @@ def undivided(dimensions: Iterator[Split], sizes: Mapping[str, int]) -> list[str
     return faults
 
 
-def nearest_valid(
-    wanted: MeshShape, target: Target, is_valid: Callable[[Mapping[str, int]], bool]
-) -> list[MeshShape]:
+def nearest_valid(wanted: MeshShape, target: Target, is_valid: Callable[[Mapping[str, int]], bool]) -> list[MeshShape]:
     """Up to three meshes over the target that are valid, closest to `wanted` first."""
 
     def distance(mesh: MeshShape) -> tuple[float, int]:
@@ -136,11 +134,7 @@ def nearest_valid(
         # Among equals, FSDP is the better use of a device: it saves memory.
         return round(moved, 6), -mesh.sizes["fsdp"]
 
-    meshes = [
-        MeshShape(ici, dcn)
-        for ici in _factorings(target.ici_devices)
-        for dcn in _factorings(target.dcn_groups)
-    ]
+    meshes = [MeshShape(ici, dcn) for ici in _factorings(target.ici_devices) for dcn in _factorings(target.dcn_groups)]
     found: list[MeshShape] = []
     tried = set()
     for mesh in sorted(meshes, key=distance):

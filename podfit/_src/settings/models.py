@@ -62,13 +62,14 @@ def dense(
 
 _LLAMA2: dict[str, Any] = {"vocabulary": 32_000, "rope": 10_000}
 _LLAMA3: dict[str, Any] = {"vocabulary": 128_256, "rope": 500_000}
-_LLAMA31 = _LLAMA3 | {"traits": Traits(rope_scaling=RopeScaling(8, 8192))}
+_LLAMA31: dict[str, Any] = _LLAMA3 | {"traits": Traits(rope_scaling=RopeScaling(8, 8192))}
 _QWEN3: dict[str, Any] = {
     "vocabulary": 151_936,
     "rope": 1_000_000,
     "epsilon": 1e-6,
     "traits": Traits(qk_norm=True, scale_tied_logits=False),
 }
+_QWEN3_LONG: dict[str, Any] = _QWEN3 | {"rope": 5_000_000}
 _8B, _70B, _405B = (4096, 14_336, 32, 32, 8), (8192, 28_672, 80, 64, 8), (16_384, 53_248, 126, 128, 8)
 
 MODELS = {
@@ -87,7 +88,7 @@ MODELS = {
     "qwen3-0.6b": dense(1024, 3072, 28, 16, 8, tied=True, **_QWEN3),
     "qwen3-1.7b": dense(2048, 6144, 28, 16, 8, tied=True, **_QWEN3),
     "qwen3-4b": dense(2560, 9728, 36, 32, 8, tied=True, **_QWEN3),
-    "qwen3-4b-thinking-2507": dense(2560, 9728, 36, 32, 8, tied=True, **_QWEN3 | {"rope": 5_000_000}),
+    "qwen3-4b-thinking-2507": dense(2560, 9728, 36, 32, 8, tied=True, **_QWEN3_LONG),
     "qwen3-8b": dense(4096, 12_288, 36, 32, 8, **_QWEN3),
     "qwen3-14b": dense(5120, 17_408, 40, 40, 8, **_QWEN3),
     "qwen3-32b": dense(5120, 25_600, 64, 64, 8, **_QWEN3),

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping
 from podfit._src.errors import Faults
 from podfit._src.settings import attention, mesh, remat, rules
 from podfit._src.settings.architecture import Architecture, Axes
+from podfit._src.settings.mesh import Split
 from podfit._src.settings.models import Traits
+from podfit._src.settings.rules import Spec
 from podfit._src.settings.schema import Rules, Settings
 from podfit._src.targets.target import Platform, Target
 
@@ -23,21 +25,21 @@ class Plan:
     kept: remat.Kept | None
     attention: attention.Kernel
 
-    def spec(self, axes: Axes) -> rules.Spec:
+    def spec(self, axes: Axes) -> Spec:
         return rules.spec(axes, self.rules, self.mesh.sizes)
 
-    def input_spec(self, sizes: Mapping[str, int]) -> rules.Spec:
+    def input_spec(self, sizes: Mapping[str, int]) -> Spec:
         """How the tokens of one pass arrive."""
         if self.settings.data_sharding is None:
             return rules.spec(rules.TOKENS, self.rules, sizes)
         return tuple(tuple(a for a in axes if sizes.get(a, 1) > 1) for axes in self.settings.data_sharding)
 
-    def splits(self, sizes: Mapping[str, int]) -> Iterator[mesh.Split]:
+    def splits(self, sizes: Mapping[str, int]) -> Iterator[Split]:
         length = self.settings.max_target_length
         yield from mesh.splits(self.model, self.microbatch, length, self.rules, sizes)
         if self.settings.data_sharding:
             for size, mesh_axes in zip((self.microbatch, length), self.input_spec(sizes), strict=False):
-                yield mesh.Split("the input under data_sharding", size, mesh_axes)
+                yield Split("the input under data_sharding", size, mesh_axes)
 
 
 def make(
@@ -62,15 +64,11 @@ def make(
     _check_axis_names(plan, faults)
     mesh_faults += mesh.undivided(plan.splits(plan.mesh.sizes), plan.mesh.sizes)
     if mesh_faults:
-        nearest = mesh.nearest_valid(
-            plan.mesh, target, lambda sizes: not mesh.undivided(plan.splits(sizes), sizes)
-        )
+        nearest = mesh.nearest_valid(plan.mesh, target, lambda sizes: not mesh.undivided(plan.splits(sizes), sizes))
         lines = "".join(f"\n  {shape.as_settings() or 'every *_parallelism=1'}" for shape in nearest)
         faults += [
             *mesh_faults,
-            f"The nearest valid meshes:{lines}"
-            if lines
-            else f"No mesh over {target.name} divides these sizes.",
+            f"The nearest valid meshes:{lines}" if lines else f"No mesh over {target.name} divides these sizes.",
         ]
     return plan
 
@@ -84,9 +82,7 @@ def _batch(settings: Settings, devices: int, faults: Faults) -> tuple[int, int]:
     given = settings.model_fields_set
     if total and "per_device_batch_size" not in given:
         if total % steps:
-            faults.append(
-                f"global_batch_size={total} does not divide into gradient_accumulation_steps={steps}."
-            )
+            faults.append(f"global_batch_size={total} does not divide into gradient_accumulation_steps={steps}.")
         return max(total // steps, 1), steps
     microbatch = round(per_device * devices)
     if microbatch < 1 or abs(microbatch - per_device * devices) > 1e-6:
@@ -114,7 +110,7 @@ def _check_settings(settings: Settings, target: Target, faults: Faults) -> None:
         )
     if settings.hardware and not settings.hardware.startswith(target.platform):
         faults.append(
-            f"hardware={settings.hardware}, but {target.name} is a {target.platform.upper()} target. Leave hardware out."
+            f"hardware={settings.hardware}, but {target.name} is a {target.platform.upper()} target. Leave it out."
         )
 
 

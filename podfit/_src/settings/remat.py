@@ -43,9 +43,7 @@ def kept(settings: Settings, faults: Faults, notices: list[str]) -> Kept | None:
         if idle := [name for name in changed if name in absent]:
             notices.append(f"{', '.join(idle)}: no such tensor with these fused_qkv and fused_mlp.")
         changed = [name for name in changed if name not in absent]
-        on_device, on_host = (
-            tuple(name for name in changed if places[name] == at) for at in ("device", "offload")
-        )
+        on_device, on_host = (tuple(name for name in changed if places[name] == at) for at in ("device", "offload"))
         return Kept(on_device, on_host)
     if policy not in POLICIES:
         names = ["custom", *POLICIES]
@@ -54,9 +52,7 @@ def kept(settings: Settings, faults: Faults, notices: list[str]) -> Kept | None:
     elif changed:
         notices.append(f"{', '.join(changed)}: no effect without remat_policy=custom.")
     named = POLICIES.get(policy)
-    return named and Kept(
-        *(tuple(name for name in names if name not in _absent(settings)) for names in named)
-    )
+    return named and Kept(*(tuple(name for name in names if name not in _absent(settings)) for names in named))
 
 
 def _absent(settings: Settings) -> tuple[str, ...]:

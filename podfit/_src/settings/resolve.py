@@ -24,35 +24,25 @@ class ModelSettings:
     faulty: set[str]  # keys that stand at their defaults because their values were wrong
 
 
-def for_model(
-    given: Given, variables: Mapping[str, Any], faults: Faults, notices: list[str]
-) -> ModelSettings:
+def for_model(given: Given, variables: Mapping[str, Any], faults: Faults, notices: list[str]) -> ModelSettings:
     file = keys.flatten(given.file)
     command = _with_variables(keys.flatten(given.command), variables, faults, notices)
     values = keys.honoured(file | command, faults, notices)
     # A copied base.yml sets every key. At its default, a key is no choice of the user's.
-    values = {
-        key: value for key, value in values.items() if key in command or not keys.at_default(key, value)
-    }
+    values = {key: value for key, value in values.items() if key in command or not keys.at_default(key, value)}
 
     record, faulty = Record({}), {"model_name"}
     with faults.gathering():
         record, faulty = find_model(str(values.get("model_name") or "default")), set()
     differing = [key for key, value in record.settings.items() if text.typed(values.get(key, value)) != value]
     if lost := [key for key in differing if key not in command]:
-        notices.append(
-            f"{', '.join(lost)}: the model's own value replaces the file's. Set it on the command line."
-        )
+        notices.append(f"{', '.join(lost)}: the model's own value replaces the file's. Set it on the command line.")
     values |= {key: value for key, value in record.settings.items() if key not in command}
 
     settings, wrong = _validate(Settings, values, file, faults)
     if not settings.override_model_config and (changed := [key for key in differing if key in command]):
-        notices.append(
-            f"{', '.join(changed)}: changes the model. MaxText also wants override_model_config=true."
-        )
-    return ModelSettings(
-        settings, record.traits, _axis_rules(settings, file, command, faults), faulty | wrong
-    )
+        notices.append(f"{', '.join(changed)}: changes the model. MaxText also wants override_model_config=true.")
+    return ModelSettings(settings, record.traits, _axis_rules(settings, file, command, faults), faulty | wrong)
 
 
 def for_program(
@@ -93,9 +83,7 @@ def _with_variables(
         if not keys.is_known(key):
             notices.append(f"M_{key.upper()}: names no setting, so it is not used.")
         elif text.typed(command.setdefault(key, value)) != text.typed(value):
-            faults.append(
-                f"{key} is set on the command line and, differently, by M_{key.upper()}. Remove one."
-            )
+            faults.append(f"{key} is set on the command line and, differently, by M_{key.upper()}. Remove one.")
     return command
 
 
@@ -109,9 +97,7 @@ def _validate(
     return schema.validate(kind, values, faults)
 
 
-def _axis_rules(
-    settings: Settings, file: Mapping[str, Any], command: Mapping[str, Any], faults: Faults
-) -> Rules:
+def _axis_rules(settings: Settings, file: Mapping[str, Any], command: Mapping[str, Any], faults: Faults) -> Rules:
     """A file's rules replace the defaults. The command line's are merged by name, unless told to override."""
     key = "logical_axis_rules"
     if settings.logical_axis_rules is None:

@@ -86,9 +86,7 @@ class Settings(CompileSettings):
     mu_dtype: Dtype | None = None
     logits_dot_in_fp32: bool = False
 
-    attention: Literal["autoselected", "dot_product", "flash", "cudnn_flash_jax", "cudnn_flash_te"] = (
-        "autoselected"
-    )
+    attention: Literal["autoselected", "dot_product", "flash", "cudnn_flash_jax", "cudnn_flash_te"] = "autoselected"
     sa_block_q: Count = 512
     sa_block_kv: Count = 512
     sa_block_kv_compute: Count = 512

@@ -48,9 +48,7 @@ def read_words(words: Iterable[str], faults: Faults) -> Given:
     if base := text.typed(command.pop("base_config", None)):
         files.append(str(base))
     if len(files) > 1:
-        faults.append(
-            f"Give one settings file, not {' and '.join(files)}. A file can name another as base_config."
-        )
+        faults.append(f"Give one settings file, not {' and '.join(files)}. A file can name another as base_config.")
     file = {}
     if files:
         with faults.gathering():

@@ -24,9 +24,7 @@ def device_limit(
     elif target.card:
         capacity = target.card.memory_bytes
         fraction, why = _fraction(environment)
-        limit = Limit(
-            int(capacity * fraction), f"{fraction * 100:g}% of the card's {format_bytes(capacity)}, {why}"
-        )
+        limit = Limit(int(capacity * fraction), f"{fraction * 100:g}% of the card's {format_bytes(capacity)}, {why}")
     elif target.tpu:
         capacity = libtpu_bytes or int(target.tpu.generation.limit_gib * 2**30)
         limit = Limit(capacity, "what libtpu reports" if libtpu_bytes else "the nominal figure")

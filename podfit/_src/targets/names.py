@@ -59,9 +59,7 @@ def _tpu(name: str, family: str, size: str, slices: int) -> Target:
         count = math.prod(sides) * generation.count_per_chip
     else:
         count = sides[0]
-        shape = (
-            generation.shape_of(count // generation.count_per_chip) if count in generation.counts else None
-        )
+        shape = generation.shape_of(count // generation.count_per_chip) if count in generation.counts else None
     if shape is None:
         nearest = sorted(sorted(generation.counts, key=lambda valid: abs(valid - count))[:2])
         raise PodfitError(
@@ -92,12 +90,8 @@ def families() -> list[Family]:
         sizes = ", ".join(map(str, counts))
         if generation.rank == 3:
             step = counts[-1] - counts[-2]
-            sizes = (
-                f"{', '.join(str(n) for n in counts if n < step)}, or a multiple of {step} up to {counts[-1]}"
-            )
-        rows.append(
-            Family(f"{name}-N", "tpu", generation.device_kind, int(generation.limit_gib * 2**30), sizes)
-        )
+            sizes = f"{', '.join(str(n) for n in counts if n < step)}, or a multiple of {step} up to {counts[-1]}"
+        rows.append(Family(f"{name}-N", "tpu", generation.device_kind, int(generation.limit_gib * 2**30), sizes))
     rows.append(Family("cpu-N", "cpu", "cpu", None, f"1 to {MAX_CPU_DEVICES}"))
     rows.append(Family("local", None, "what is attached", None, ""))
     return rows

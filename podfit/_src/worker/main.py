@@ -60,12 +60,9 @@ def _run(job: protocol.Job, folder: Path, send: Send) -> None:
 
     flags = options.from_environment(backend.environment, job.target.platform)
     in_force = {
-        lowering.step.name: lowering.defaults | flags | lowering.own_options | job.options
-        for lowering in lowerings
+        lowering.step.name: lowering.defaults | flags | lowering.own_options | job.options for lowering in lowerings
     }
-    variables = {
-        name: backend.environment[name] for name in FRACTION_VARIABLES if name in backend.environment
-    }
+    variables = {name: backend.environment[name] for name in FRACTION_VARIABLES if name in backend.environment}
     send(
         protocol.Lowered(
             tuple(lowering.step for lowering in lowerings), in_force, variables, backend.libtpu_limit_bytes
@@ -78,15 +75,11 @@ def _run(job: protocol.Job, folder: Path, send: Send) -> None:
         lowering = lowerings[index]
         # The compiler reads the flags, and JAX the options of `jax.jit`, by themselves.
         ours = {
-            name: chosen.value
-            for name, chosen in in_force[lowering.step.name].items()
-            if chosen.source == "podfit"
+            name: chosen.value for name, chosen in in_force[lowering.step.name].items() if chosen.source == "podfit"
         }
         ours |= {name: chosen.value for name, chosen in job.options.items()}
         try:
-            send(
-                protocol.Compiled(index, backend.compile(lowering, ours, protocol.dump_folder(folder, index)))
-            )
+            send(protocol.Compiled(index, backend.compile(lowering, ours, protocol.dump_folder(folder, index))))
         except Exception as error:
             send(_failure(error, index))
 

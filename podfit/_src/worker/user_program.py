@@ -54,19 +54,15 @@ def blame(program: Program, home: str) -> Iterator[None]:
     except (PodfitError, MemoryError):
         raise
     except (Exception, SystemExit) as error:
-        frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if is_own_file(frame.filename, home)
-        ]
+        if isinstance(error, AttributeError) and isinstance(error.obj, stand_ins.Client):
+            raise  # something that our stand-in lacks is no fault of the program
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_own_file(frame.filename, home)]
         lines = [f"{program.label} raised {type(error).__name__}: {_message(error)}"]
         if isinstance(error, SyntaxError):
             lines.append(f"  at {error.filename}:{error.lineno}: {(error.text or '').strip()}")
-        lines += [
-            f"  at {frame.filename}:{frame.lineno}, in {frame.name}: {frame.line}"
-            for frame in frames[::-1][:5]
-        ]
-        if isinstance(error, stand_ins.NotAttached) or "Received invalid value: " + stand_ins.MARK in str(
-            error
-        ):
+        lines += [f"  at {frame.filename}:{frame.lineno}, in {frame.name}: {frame.line}" for frame in frames[::-1][:5]]
+        put_on_target = "batched_device_put()" in str(error) or f"invalid value: {stand_ins.MARK}" in str(error)
+        if put_on_target or isinstance(error, stand_ins.NotAttached):
             lines[0] = f"{program.label}: {_SHAPES_ONLY}"
         raise PodfitError("\n".join(lines)) from None
 
@@ -83,14 +79,10 @@ def _load(program: Program) -> Callable[..., Any]:
     else:
         sys.path.insert(0, str(Path.cwd()))
         module = importlib.import_module(str(program.module))
-    function = functools.reduce(
-        lambda owner, name: getattr(owner, name, None), program.name.split("."), module
-    )  # type: ignore[arg-type, return-value]
+    function = functools.reduce(lambda owner, name: getattr(owner, name, None), program.name.split("."), module)  # type: ignore[arg-type, return-value]
     if not callable(function):
         names = [name for name, value in vars(module).items() if inspect.isfunction(value)]
-        raise PodfitError(
-            f"{program.label}: it has no function {program.name!r}.{did_you_mean(program.name, names)}"
-        )
+        raise PodfitError(f"{program.label}: it has no function {program.name!r}.{did_you_mean(program.name, names)}")
     return function
 
 
@@ -119,6 +111,4 @@ def _check_keywords(program: Program, function: Callable[..., Any]) -> None:
     try:
         signature.bind(None, **program.keywords)
     except TypeError as error:
-        raise PodfitError(
-            f"{program.label} is called as {program.name}(devices, key=value, ...): {error}."
-        ) from None
+        raise PodfitError(f"{program.label} is called as {program.name}(devices, key=value, ...): {error}.") from None

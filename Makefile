@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n 2
+
+.PHONY: install demo test test-slow test-compiler lint schema
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -e '.[gpu,dev]'
+	$(BIN)/python -m compileall -q podfit
+	touch $@
+
+demo: install
+	$(BIN)/podfit check -m llama3.1-8b -t h100-16 dcn_fsdp_parallelism=2 per_device_batch_size=2 max_target_length=8192
+
+test: install
+	$(PYTEST) -m 'not slow'
+
+test-slow: install
+	$(PYTEST) -m slow
+
+test-compiler: install
+	$(PYTEST) -m 'compiler and not slow'
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+schema: install
+	$(BIN)/python -c 'import json, podfit; print(json.dumps(podfit.Report.model_json_schema(), indent=2))' > docs/report.schema.json

@@ -1,0 +1,45 @@
+"""Runs a command as a whole process, and measures its time and the RAM of everything that it starts."""
+
+import contextlib
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import psutil
+
+_SAMPLE_SECONDS = 0.1
+
+
+class Run(NamedTuple):
+    seconds: float
+    ram_bytes: int  # the peak of the resident sizes, added over the process tree
+    output: str
+
+
+def run(command: Sequence[object], environment: Mapping[str, str] | None = None) -> Run:
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        start, peak = time.perf_counter(), 0
+        process = subprocess.Popen(
+            [str(word) for word in command], stdout=output, stderr=errors, env={**os.environ, **(environment or {})}
+        )
+        root = psutil.Process(process.pid)
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                status = process.wait(_SAMPLE_SECONDS)
+                break
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, sum(each.memory_info().rss for each in [root, *root.children(recursive=True)]))
+        seconds = time.perf_counter() - start
+        output.seek(0)
+        errors.seek(0)
+        if status:
+            raise SystemExit(f"{command} ended with status {status}:\n{output.read()[-2000:]}{errors.read()[-2000:]}")
+        return Run(seconds, peak, output.read())
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)

@@ -1,0 +1,107 @@
+"""podfit beside MaxText's `train_compile`: cold, as whole processes, on the same jax.
+
+Run it with the Python that `install_peer.py` made, on an idle machine. MaxText's libraries reach for a cloud by
+default, so `--offline` names a wrapper that runs a command with no network.
+"""
+
+import argparse
+import json
+import re
+import shlex
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from measure import Run, run, table
+
+from podfit._src import versions
+from podfit._src.backends import gpu
+from podfit._src.targets.gpu import CARDS
+
+PODFIT = Path(sys.executable).with_name("podfit")
+COMMON = "per_device_batch_size=2 attention=cudnn_flash_jax packing=false"
+CASES = {
+    "8B": (2, f"model_name=llama3.1-8b max_target_length=8192 {COMMON}"),
+    "unrolled": (
+        1,
+        f"model_name=llama2-7b max_target_length=4096 scan_layers=false remat_policy=minimal_flash {COMMON}",
+    ),
+}
+DEMO = "model_name=llama3.1-8b per_device_batch_size=2 max_target_length=8192"
+LARGE = "model_name=llama3.1-405b per_device_batch_size=1 max_target_length=8192"
+GiB = 2**30
+
+
+def check(hosts: int, settings: str, *flags: str, cache: Path | None = None) -> Run:
+    words = ["-t", f"h100-{8 * hosts}", f"dcn_fsdp_parallelism={hosts}", *settings.split(), *flags, "--json", "-"]
+    with tempfile.TemporaryDirectory() as empty:
+        return run([PODFIT, "check", *words], {"PODFIT_CACHE_DIR": str(cache or empty)})
+
+
+def medians(repeats: int, *contenders: Callable[[], Run]) -> Sequence[Run]:
+    """Contenders take turns, so that a slow spell of the machine falls on all of them."""
+    rounds = [[contender() for contender in contenders] for _ in range(repeats)]
+    return [
+        Run(statistics.median(r.seconds for r in runs), max(r.ram_bytes for r in runs), runs[0].output)
+        for runs in zip(*rounds, strict=True)
+    ]
+
+
+def side_by_side(name: str, offline: list[str], repeats: int, scratch: Path) -> list[list[str]]:
+    hosts, settings = CASES[name]
+    (scratch / "h100.txt").write_text(gpu.description(CARDS["h100"]))
+    driver = [*offline, sys.executable, Path(__file__).with_name("maxtext_driver.py"), hosts, scratch / "h100.txt"]
+    peer, full, early = medians(
+        repeats,
+        lambda: run([*driver, *settings.split()]),
+        lambda: check(hosts, settings),
+        lambda: check(hosts, settings, "--early"),
+    )
+    sizes = {
+        key: int(size) for key, size in re.findall(r"\b(argument|output|temp|alias)_size_in_bytes=(\d+)", peer.output)
+    }
+    theirs = sizes["argument"] + sizes["output"] + sizes["temp"] - sizes["alias"]
+    rows = [[name, "MaxText", f"{peer.seconds:.1f} s", f"{peer.ram_bytes / 1e9:.2f} GB", f"{theirs / GiB:.2f} GiB"]]
+    for label, ours in (("podfit", full), ("podfit --early", early)):
+        total = json.loads(ours.output)["memory"]["total_bytes"]
+        time = f"{ours.seconds:.1f} s ({peer.seconds / ours.seconds:.1f}× sooner)"
+        ram = f"{ours.ram_bytes / 1e9:.2f} GB ({ours.ram_bytes / peer.ram_bytes:.2f}×)"
+        rows.append([name, label, time, ram, f"{total / GiB:.2f} GiB ({total / theirs - 1:+.1%})"])
+    return rows
+
+
+def alone(repeats: int, scratch: Path) -> list[list[str]]:
+    check(2, DEMO, cache=scratch)
+    demo, large, again, help_ = medians(
+        repeats,
+        lambda: check(2, DEMO),
+        lambda: check(128, LARGE),
+        lambda: check(2, DEMO, cache=scratch),
+        lambda: run([PODFIT, "--help"]),
+    )
+    return [
+        ["`llama3.1-8b` on `h100-16`, Pallas attention", f"{demo.seconds:.1f} s"],
+        ["`llama3.1-405b` on `h100-1024`", f"{large.seconds:.1f} s ({large.seconds / demo.seconds:.1f}× the 8B)"],
+        ["the 8B again, from the result cache", f"{again.seconds:.2f} s"],
+        ["`podfit --help`", f"{help_.seconds:.2f} s"],
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--offline", required=True, type=shlex.split, metavar="WRAPPER")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    print(f"jax {versions.installed('jax')}, MaxText {versions.installed('maxtext')}, medians of {arguments.repeats}\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = [
+            row for name in CASES for row in side_by_side(name, arguments.offline, arguments.repeats, Path(scratch))
+        ]
+        print(table(["Case", "Tool", "Time", "RAM", "Memory a GPU"], rows), end="\n\n")
+        print(table(["Command", "Time"], alone(arguments.repeats, Path(scratch))))
+
+
+if __name__ == "__main__":
+    main()

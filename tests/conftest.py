@@ -1,0 +1,77 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+STEPS = TESTS / "programs" / "steps.py"
+TINY = [
+    "base_emb_dim=128",
+    "base_mlp_dim=256",
+    "base_num_decoder_layers=2",
+    "base_num_query_heads=4",
+    "base_num_kv_heads=2",
+    "head_dim=64",
+    "vocab_size=512",
+    "max_target_length=256",
+    "per_device_batch_size=2",
+]
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch, tmp_path_factory):
+    """Each test has an empty result cache, and none of the developer's flags."""
+    for name in list(os.environ):
+        if name.startswith(("XLA_", "LIBTPU_", "M_", "JAX_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("PODFIT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def shared():
+    data = ROOT.parent / "shared" / "data"
+    if not data.is_dir():
+        pytest.skip("the reference data in ../shared is not here")
+    return data
+
+
+def command(*words):
+    return [sys.executable, "-m", "podfit", *map(str, words)]
+
+
+def podfit_cli(*words, env=None, cwd=None):
+    return subprocess.run(
+        command(*words), capture_output=True, text=True, env=os.environ | (env or {}), cwd=cwd, timeout=900
+    )
+
+
+def check_json(*words, **keywords):
+    """The exit status and the report."""
+    done = podfit_cli("check", "--json", "-", *words, **keywords)
+    assert done.stdout, done.stderr
+    return done.returncode, json.loads(done.stdout)
+
+
+def step(name):
+    return f"{STEPS}:{name}"
+
+
+def line_of(text, path=STEPS):
+    number = next(n for n, line in enumerate(path.read_text().splitlines(), 1) if text in line)
+    return f"{path}:{number}"
+
+
+def prepare(*words, target="h100-8", program=None):
+    """The request that a command line makes, without starting a compiler."""
+    from podfit._src.cli import question
+    from podfit._src.errors import Faults
+
+    return question.request([str(word) for word in words], None, target, program, [], (), Faults())

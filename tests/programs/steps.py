@@ -1,0 +1,196 @@
+"""Small programs, each with one thing that a checker can get wrong."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+
+def array(devices, shape, *axes, dtype=jnp.float32, kind=None):
+    sharding = NamedSharding(Mesh(np.array(devices), ("x",)), P(*axes), memory_kind=kind)
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+
+def double(devices, rows=1024, donate=True, shard=True):
+    def step(state):
+        return jax.tree.map(lambda leaf: leaf * 2, state)
+
+    state = {name: array(devices, (rows, 1024), *["x"] * shard) for name in ("first", "second")}
+    return jax.jit(step, donate_argnums=(0,) * donate).trace(state)
+
+
+def mlp(devices, batch=4096, layers=4, width=512):
+    def loss(params, x):
+        return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params)[0].sum()
+
+    def step(params, opt_state, x):
+        opt_state = 0.9 * opt_state + jax.grad(loss)(params, x)
+        return params - opt_state, opt_state
+
+    params = array(devices, (layers, width, width), None, "x")
+    return jax.jit(step, donate_argnums=(0, 1)).trace(params, params, array(devices, (batch, width), "x"))
+
+
+def attention(devices, batch=8, heads=32, length=8192, cudnn=False):
+    def attend(q, k, v):
+        if cudnn:
+            return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+        scores = jnp.einsum("bthd,bshd->bhts", q, k)
+        weights = jax.nn.softmax(scores)
+        return jnp.einsum("bhts,bshd->bthd", weights, v)
+
+    def loss(q, k, v):
+        return attend(q, k, v).astype(jnp.float32).sum()
+
+    q = array(devices, (batch, length, heads, 128), "x", dtype=jnp.bfloat16)
+    return jax.jit(jax.grad(loss, (0, 1, 2))).trace(q, q, q)
+
+
+def host_state(devices):
+    def step(params, moments):
+        moments = jax.device_put(moments, jax.memory.Space.Device) + params
+        return params - moments, moments
+
+    params = array(devices, (8192, 1024), "x")
+    moments = array(devices, (8192, 1024), "x", kind="pinned_host")
+    shardings = (params.sharding, moments.sharding)
+    return jax.jit(step, donate_argnums=(0, 1), out_shardings=shardings).trace(params, moments)
+
+
+def debug_print(devices, ordered=False):
+    def step(x):
+        jax.debug.print("sum {}", x.sum(), ordered=ordered)
+        return x * jax.pure_callback(np.sqrt, jax.ShapeDtypeStruct((), x.dtype), x.max())
+
+    return jax.jit(step).trace(array(devices, (8192, 1024), "x"))
+
+
+def sort(devices, top_k=False):
+    def step(x):
+        return jax.lax.top_k(x, 2048) if top_k else jnp.sort(x)
+
+    return jax.jit(step).trace(array(devices, (2**20,)))
+
+
+def convolution(devices):
+    def loss(kernel, images):
+        return jnp.square(jax.lax.conv(images, kernel, (1, 1), "SAME")).sum()
+
+    images = array(devices, (64, 32, 64, 64), "x")
+    return jax.jit(jax.grad(loss)).trace(array(devices, (32, 32, 3, 3)), images)
+
+
+def triton_kernel(devices):
+    from jax.experimental import pallas
+    from jax.experimental.pallas import triton
+
+    def kernel(x, y):
+        y[...] = x[...] + 1
+
+    x, block = jax.ShapeDtypeStruct((2**20,), jnp.float32), pallas.BlockSpec((1024,), lambda i: (i,))
+    call = pallas.pallas_call(
+        kernel, x, grid=(1024,), in_specs=[block], out_specs=block, compiler_params=triton.CompilerParams()
+    )
+    return jax.jit(call).trace(x)
+
+
+def hybrid(devices, groups=2):
+    mesh = Mesh(mesh_utils.create_hybrid_device_mesh((1, len(devices) // groups), (groups, 1)), ("dcn", "ici"))
+    assert len({device.slice_index for device in mesh.devices[0]}) == 1
+    x = jax.ShapeDtypeStruct((8192, 1024), jnp.float32, sharding=NamedSharding(mesh, P(("dcn", "ici"))))
+    return jax.jit(lambda x: x + 1, donate_argnums=0).trace(x)
+
+
+def asks_jax(devices, backend="gpu", hosts=2):
+    jax.distributed.initialize()
+    assert jax.devices() == devices == jax.devices(backend)
+    assert (jax.default_backend(), jax.process_count()) == (backend, hosts)
+    assert jax.local_device_count() * hosts == jax.device_count()
+    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("x",))):
+        key = jax.random.split(jax.random.key(0))[0]
+        x = jax.ShapeDtypeStruct((8192, 1024), jnp.float32, sharding=P("x"))
+        return jax.jit(lambda x, key: x + jax.random.normal(key), donate_argnums=0).lower(x, key)
+
+
+def abstract_mesh(devices):
+    sharding = NamedSharding(AbstractMesh((len(devices),), ("x",), (AxisType.Auto,)), P("x"))
+    return jax.jit(lambda x: x @ x.T).trace(jax.ShapeDtypeStruct((1024, 1024), jnp.float32, sharding=sharding))
+
+
+def unsharded(devices, lower=False):
+    traced = jax.jit(lambda x: x @ x).trace(jax.ShapeDtypeStruct((1024, 1024), jnp.float32))
+    return traced.lower() if lower else traced
+
+
+def on_the_cpu(devices):
+    return double(jax.devices("cpu")[:1])
+
+
+def lowered_for_the_cpu(devices):
+    return abstract_mesh(devices).lower(lowering_platforms=("cpu",))
+
+
+def runs_on_the_target(devices):
+    jax.jit(lambda: jnp.ones(2**20), out_shardings=array(devices, (2**20,), "x").sharding)()
+
+
+def puts_on_the_target(devices):
+    jax.device_put(np.ones(64), array(devices, (64,), "x").sharding)
+
+
+def train_and_eval(devices, eval_rows=2**24):
+    return {"train": double(devices), "eval": double(devices, rows=eval_rows)}
+
+
+def ignores_an_argument(devices):
+    state = array(devices, (8192, 1024), "x")
+    return jax.jit(lambda params, opt_state: params.sum()).trace(state, state)
+
+
+def own_options(devices, **options):
+    return jax.jit(lambda x: x + 1, compiler_options=options).trace(array(devices, (1024,), "x"))
+
+
+def echo(devices, **keywords):
+    print("keywords", keywords, "argv", sys.argv[1:])
+    return double(devices)
+
+
+def hostile_names(devices):
+    def step(state):
+        with jax.named_scope("[bold]scope[/red]"):
+            return jax.tree.map(jnp.sin, state)
+
+    return jax.jit(step).trace({'[/x] \x1b[31m größe "{}"': array(devices, (8192, 1024), "x")})
+
+
+def raises(devices):
+    return jax.jit(lambda x: x @ jnp.ones((3, 3))).trace(array(devices, (8, 8)))
+
+
+def returns_a_function(devices):
+    return jax.jit(lambda x: x)
+
+
+def dies(devices, how):
+    print("F0101 00:00:00.000000 1 fusion.cc:1] Check failed: the cause")
+    os.kill(os.getpid(), signal.Signals[how])
+
+
+def hangs(devices, pid_file):
+    Path(pid_file).write_text(str(os.getpid()))
+    time.sleep(600)
+
+
+def fails_in_code_generation(devices):
+    """The compiler looks for the kernel only after buffers are assigned."""
+    call = jax.ffi.ffi_call("no_such_kernel", jax.ShapeDtypeStruct((1024,), jnp.float32))
+    return jax.jit(call).trace(array(devices, (1024,)))

@@ -1,0 +1,132 @@
+import json
+import os
+import subprocess
+
+from conftest import TESTS, TINY, check_json, command, step
+
+import podfit
+from podfit._src.api import cache
+from podfit._src.options import Choice
+from podfit._src.targets import names
+
+MODEL = ["-t", "h100-8", *TINY, "attention=dot_product"]
+SAMPLE = podfit.Report.model_validate_json((TESTS / "data" / "report-v1.json").read_text())
+
+
+def test_a_built_in_model_is_answered_again_without_jax():
+    _, first = check_json(*MODEL)
+    done = subprocess.run(
+        command("check", *MODEL, "--json", "-"),
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"},
+    )
+    assert not first["cached"]
+    assert json.loads(done.stdout) == first | {"cached": True}
+    assert " jax" not in done.stderr
+    assert "tracing" not in done.stderr
+    assert check_json(*MODEL, "--early")[1]["stage"] == "full"
+    assert not check_json(*MODEL, "--early", "--no-cache")[1]["cached"]
+    assert not check_json(*MODEL, "--early", "packing=false")[1]["cached"]
+
+
+def test_an_early_result_never_stands_in_for_a_finished_one():
+    reports = [podfit.check(step("double"), "h100-8", early=early) for early in (True, True, False, False)]
+    assert [(report.stage, report.cached) for report in reports] == [
+        ("buffer_assignment", False),
+        ("buffer_assignment", True),
+        ("full", False),
+        ("full", True),
+    ]
+
+
+def test_a_program_is_traced_again_and_keyed_on_its_lines(tmp_path):
+    (tmp_path / "step.py").write_text(
+        "import jax, pathlib\n"
+        "def step(x):\n"
+        "    waves = jax.numpy.sin(x)\n"
+        "    return waves\n"
+        "def build(devices):\n"
+        "    rows = int(pathlib.Path(__file__).with_name('rows').read_text())\n"
+        "    return jax.jit(step).trace(jax.ShapeDtypeStruct((rows, 1024), 'float32'))\n"
+    )
+
+    def result(rows, edit=lambda text: text):
+        (tmp_path / "rows").write_text(str(rows))
+        (tmp_path / "step.py").write_text(edit((tmp_path / "step.py").read_text()))
+        report = podfit.check(tmp_path / "step.py", "h100-1")
+        output = next(buffer for buffer in report.memory.buffers if buffer.role == "outputs")
+        return report.cached, output.bytes, output.name, output.source.rpartition(":")[2]
+
+    assert result(1) == (False, 4096, "waves: sin", "3")
+    assert result(2) == (False, 8192, "waves: sin", "3")
+    assert result(2, lambda text: text.replace("waves", "tides")) == (True, 8192, "tides: sin", "3")
+    assert result(2, lambda text: "\n" + text) == (False, 8192, "tides: sin", "4")
+
+
+def test_no_answer_is_never_cached():
+    assert podfit.check(step("fails_in_code_generation"), "h100-1").verdict == "no_answer"
+    assert not cache.folder().exists()
+
+
+def test_what_the_key_holds(monkeypatch, tmp_path):
+    target, profile = names.resolve("h100-8"), tmp_path / "profile"
+    options = {"xla_gpu_pgle_profile_file_or_directory_path": Choice(str(profile), "-O")}
+    keys = [cache.key(target, {}), cache.key(names.resolve("h200-8"), {}), cache.key(target, options)]
+    for content in ("one", "two"):
+        profile.write_text(content)
+        keys.append(cache.key(target, options))
+    for variable in ("JAX_ENABLE_X64", "XLA_PYTHON_CLIENT_MEM_FRACTION", "LIBTPU_INIT_ARGS"):
+        monkeypatch.setenv(variable, "1")
+        keys.append(cache.key(target, {}))
+    monkeypatch.setattr(cache.versions, "installed", lambda package: "9.9")
+    keys.append(cache.key(target, {}))
+    monkeypatch.setattr(cache, "_source_hash", lambda: "edited")
+    keys.append(cache.key(target, {}))
+    assert len(set(keys)) == len(keys)
+    assert cache.key(target, {"xla_gpu_per_fusion_autotune_cache_dir": Choice(str(tmp_path), "-O")}) is None
+
+
+def test_it_is_bounded_and_drops_the_least_recently_used(monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 3.5 * len(SAMPLE.model_dump_json()))
+    for age, name in enumerate("abc"):
+        cache.store(name, SAMPLE)
+        os.utime(cache.folder() / f"{name}.json", (age, age))
+    assert cache.load("a", early=False)
+    cache.store("d", SAMPLE)
+    assert sorted(path.stem for path in cache.folder().iterdir()) == ["a", "c", "d"]
+
+
+def test_damage_costs_only_time(monkeypatch):
+    cache.store("a", SAMPLE)
+    (cache.folder() / "a.json").write_text('{"verdict": "fi')
+    assert cache.load("a", early=False) is None
+    monkeypatch.setenv("PODFIT_CACHE_DIR", str(cache.folder() / "a.json"))  # a file, so nothing can be written
+    cache.store("b", SAMPLE)
+    assert cache.load("b", early=False) is None
+
+
+NO_SOCKETS = """
+import sys
+def refuse(event, args):
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"):
+        open(__file__ + ".attempt", "w").write(event)
+        raise OSError("no network")
+sys.addaudithook(refuse)
+open(__file__ + ".loaded", "a").write(".")
+"""
+
+
+def test_two_checks_at_once_with_no_network_attempt(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(NO_SOCKETS)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    runs = [
+        subprocess.Popen(command("check", *MODEL, "--json", "-"), stdout=subprocess.PIPE, env=environment)
+        for _ in range(2)
+    ]
+    first, second = (json.loads(run.communicate()[0]) for run in runs)
+    assert [run.returncode for run in runs] == [0, 0]
+    assert first["memory"]["total_bytes"] == second["memory"]["total_bytes"]
+    assert (tmp_path / "sitecustomize.py.loaded").read_text() == "...."
+    assert not (tmp_path / "sitecustomize.py.attempt").exists()
+    assert check_json(*MODEL)[1]["cached"]

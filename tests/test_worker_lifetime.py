@@ -1,0 +1,61 @@
+"""However a check ends, it says why, and leaves no process and no dump."""
+
+import os
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+from conftest import check_json, command, step
+
+UNROLLED = ["-m", "llama2-7b", "-t", "h100-8", "scan_layers=false"]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(("how", "says"), [("SIGABRT", "Check failed: the cause"), ("SIGKILL", "out of memory")])
+def test_a_dead_worker_is_no_answer(tmp_path, how, says):
+    words = ["--program", step("dies"), "-t", "h100-1", f"how={how}"]
+    status, report = check_json(*words, env={"TMPDIR": str(tmp_path)})
+    assert (status, report["verdict"]) == (3, "no_answer")
+    assert says in report["reason"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_hung_worker_is_no_answer(tmp_path):
+    pid_file = tmp_path / "pid"
+    status, report = check_json("--program", step("hangs"), "-t", "h100-1", f"pid_file={pid_file}", "--timeout", 10)
+    assert (status, report["verdict"]) == (3, "no_answer")
+    assert "Timed out after 10 s while tracing" in report["reason"]
+    assert not psutil.pid_exists(int(pid_file.read_text()))
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_ending_the_parent_in_mid_compile_leaves_nothing(tmp_path, sent):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # in a background job, children would inherit it ignored
+    with subprocess.Popen(
+        command("check", *UNROLLED), env=os.environ | {"TMPDIR": str(tmp_path)}, stderr=subprocess.PIPE, text=True
+    ) as parent:
+        try:
+            wait_for(lambda: list(tmp_path.glob("podfit-*/dump-0/*")))
+            children = psutil.Process(parent.pid).children(recursive=True)
+        finally:
+            parent.send_signal(sent)
+        assert "Traceback" not in parent.stderr.read()
+    assert parent.returncode == (130 if sent == signal.SIGINT else -sent)
+    assert children
+    wait_for(lambda: all(is_gone(child) for child in children))
+    assert not list(tmp_path.iterdir())
