@@ -31,13 +31,19 @@ def run(command: Sequence[object], environment: Mapping[str, str] | None = None)
                 status = process.wait(_SAMPLE_SECONDS)
                 break
             with contextlib.suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_info().rss for each in [root, *root.children(recursive=True)]))
+                peak = max(peak, _resident_bytes(root))
         seconds = time.perf_counter() - start
         output.seek(0)
         errors.seek(0)
         if status:
             raise SystemExit(f"{command} ended with status {status}:\n{output.read()[-2000:]}{errors.read()[-2000:]}")
         return Run(seconds, peak, output.read())
+
+
+def _resident_bytes(process: psutil.Process) -> int:
+    # Between fork and exec a child, such as ptxas, shows its parent's command and memory.
+    children = [child for child in process.children() if child.cmdline() not in ([], process.cmdline())]
+    return process.memory_info().rss + sum(_resident_bytes(child) for child in children)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

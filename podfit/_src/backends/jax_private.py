@@ -1,5 +1,8 @@
 """Every use of JAX's private API, and every difference between its versions."""
 
+import contextlib
+import functools
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -68,6 +71,18 @@ def assume_cudnn(version: Callable[[], int]) -> None:
     from jax._src.cudnn import fused_attention_stablehlo
 
     fused_attention_stablehlo.check_cudnn_version = version
+
+
+def skip_cuda_libraries() -> None:
+    """Only running needs cuBLAS, cuDNN and the like. Where they are installed, loading them takes 150 MB."""
+    for name in ("jax_plugins.xla_cuda12", "jax_plugins.xla_cuda13"):
+        with contextlib.suppress(ImportError, AttributeError):
+            plugin: Any = importlib.import_module(name)
+            plugin._load = functools.partial(_load_only_the_runtime, plugin._load)
+
+
+def _load_only_the_runtime(load: Callable[[str, list[str]], None], package: str, libraries: list[str]) -> None:
+    load(package, [library for library in libraries if library.startswith("libcudart")])
 
 
 def assume_tpu_vm() -> None:

@@ -51,6 +51,7 @@ class Backend:
         self.environment = dict(os.environ)
         if self.target.attached:
             return
+        jax_private.skip_cuda_libraries()
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_platform_name", "")
         if not self._described:
