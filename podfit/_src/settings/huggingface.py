@@ -3,9 +3,9 @@
 import json
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from podfit._src.errors import PodfitError
 from podfit._src.files import read_input
@@ -48,7 +48,7 @@ class _Config(BaseModel):
     hidden_act: Literal["silu"] = "silu"
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
-    attention_dropout: Literal[0] | None = None
+    attention_dropout: Annotated[Amount, Field(le=0)] | None = None
 
 
 def locate(name: str) -> Path | None:
@@ -56,7 +56,7 @@ def locate(name: str) -> Path | None:
     path = Path(name[:255] if "/" not in name else name).expanduser()
     if path.is_dir():
         return path / "config.json"
-    if path.exists() or path.suffix == ".json":
+    if path.exists() or path.suffix.lower() == ".json":
         return path
     return _download(name) if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) else None
 
@@ -127,8 +127,9 @@ def _parse(path: Path) -> _Config:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     content: dict[str, Any] = {}
     for key, value in pairs:
-        if content.setdefault(key, value) != value:
+        if key in content and content[key] != value:
             raise ValueError(f"{key} is set twice")
+        content[key] = value
     return content
 
 

@@ -51,8 +51,10 @@ def read_words(words: Iterable[str], faults: Faults) -> Given:
         faults.append(f"Give one settings file, not {' and '.join(files)}. A file can name another as base_config.")
     file = {}
     if files:
-        with faults.gathering():
+        try:
             file = read_file(Path(files[0]).expanduser())
+        except PodfitError as error:  # without the file's settings, further faults would be guesses
+            raise PodfitError(*faults, *error.faults) from None
     return Given(file, command)
 
 

@@ -79,6 +79,8 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         # PyYAML's own message quotes the line, which may hold a token.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = " ".join(filter(None, [error.problem, error.context]))
+        if "\N{NO-BREAK SPACE}".encode() in (text.encode(errors="replace") if isinstance(text, str) else text):
+            problem += ". It holds no-break spaces, as text copied from a page does; YAML needs plain ones"
         raise PodfitError(f"{origin}{line}: {problem}.") from None
     except yaml.reader.ReaderError as error:
         raise PodfitError(f"{origin}: not UTF-8 text at byte {error.position} ({error.reason}).") from None
