@@ -136,7 +136,7 @@ class Evidence:
         if self.limit.bytes and total + outcome.uncounted_bytes > self.limit.bytes:
             return (
                 f"A large sort may take {format_bytes(outcome.uncounted_bytes)} more on a real GPU than this "
-                "compiler gave it, and that would not fit. For an H100, jax 0.11.2 and later count it."
+                "compiler gave it, and that would not fit. For an H100, jax 0.12.1 and later count it."
             )
         return None
 

@@ -13,9 +13,9 @@ from jax._src.interpreters import pxla
 from jax._src.lib import xla_client
 
 # Before this, sizing a radix sort asks a real GPU, and fails after the memory report.
-SORTS_WITHOUT_A_GPU = jax.__version_info__ >= (0, 11, 2)
+SORTS_WITHOUT_A_GPU = jax.__version_info__ >= (0, 12, 1)
 # From this on, cuDNN attention is refused unless the compiler is told not to load libraries.
-LOADS_CUDNN_TO_COMPILE = jax.__version_info__ >= (0, 11, 2)
+LOADS_CUDNN_TO_COMPILE = jax.__version_info__ >= (0, 12, 1)
 
 
 def when_backends_start(prepare: Callable[[], None], make_default: Callable[[], Any] | None) -> None:
