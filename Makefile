@@ -9,7 +9,7 @@ install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -e '.[gpu,dev]'
+	$(BIN)/python -m pip install --quiet -e '.[gpu,train,dev]'
 	$(BIN)/python -m compileall -q podfit
 	touch $@
 
@@ -19,7 +19,9 @@ demo: install
 test: install
 	$(PYTEST) -m 'not slow'
 
+# `transformers` is the reference for pretrained models' logits.
 test-slow: install
+	$(BIN)/python -m pip install --quiet torch==2.13.0 transformers
 	$(PYTEST) -m slow
 
 test-compiler: install

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from podfit._src.api.check import check
+    from podfit._src.api.load import load
     from podfit._src.errors import PodfitError
     from podfit._src.report import Report
 
-__all__ = ["PodfitError", "Report", "check"]
+__all__ = ["PodfitError", "Report", "check", "load"]
 
 # Exports load on first use, so that `--help` and the worker do not pay for them.
-_HOMES = {"PodfitError": "errors", "Report": "report", "check": "api.check"}
+_HOMES = {"PodfitError": "errors", "Report": "report", "check": "api.check", "load": "api.load"}
 
 
 def __getattr__(name: str) -> Any:

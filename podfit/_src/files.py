@@ -1,7 +1,10 @@
 """Bounded reads and atomic writes."""
 
+import contextlib
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from podfit._src.errors import PodfitError
 from podfit._src.sizes import format_bytes
@@ -19,6 +22,22 @@ def read_input(path: Path) -> bytes:
     if len(data) > MAX_INPUT_BYTES:
         raise PodfitError(f"{path} is larger than the limit of {format_bytes(MAX_INPUT_BYTES)}.")
     return data
+
+
+@contextlib.contextmanager
+def open_input(source: str) -> Iterator[IO[bytes]]:
+    """A path or an fsspec URL that the user named."""
+    try:
+        if "://" in source:
+            import fsspec
+
+            with fsspec.open(source) as file:
+                yield file
+        else:
+            with Path(source).expanduser().open("rb") as file:
+                yield file
+    except (OSError, ValueError, ImportError) as error:
+        raise PodfitError(f"{source}: cannot read it: {getattr(error, 'strerror', None) or error}.") from None
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -43,6 +62,8 @@ def write_output(destination: str, data: bytes) -> None:
             import fsspec
 
             filesystem, path = fsspec.url_to_fs(destination)
+            if "file" in filesystem.protocol:
+                return write_atomically(Path(path), data)
             with filesystem.transaction, filesystem.open(path, "wb") as file:
                 file.write(data)
         else:

@@ -57,7 +57,7 @@ def from_environment(environment: Mapping[str, str], platform: str) -> Options:
     return options
 
 
-def dump_folder(options: Options) -> Path | None:
-    """Where the user asked for a dump of their own."""
+def dump_folder(options: Options) -> str | None:
+    """Where the user asked for a dump of their own: a path or a URL."""
     value = options["xla_dump_to"].value if "xla_dump_to" in options else ""
-    return Path(str(value)).absolute() if value not in ("", "-") else None
+    return str(value) if value not in ("", "-") else None

@@ -1,11 +1,12 @@
 """Programs as recipes, since a traced program cannot cross processes."""
 
 import dataclasses
+import io
 import math
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from podfit._src.errors import PodfitError
 
@@ -37,16 +38,35 @@ class Program:
 
     @classmethod
     def from_function(cls, function: Callable[..., Any]) -> "Program":
-        import cloudpickle
-
         name = getattr(function, "__name__", type(function).__name__)
         try:
-            return cls(name, name, pickled=cloudpickle.dumps(function))
+            return cls(name, name, pickled=_pickled(function))
         except Exception as error:
             raise PodfitError(
                 f"{name} cannot be sent to the compiling process: {error}. "
                 "Create devices, meshes and open files inside the function."
             ) from error
+
+
+def _pickled(function: Callable[..., Any]) -> bytes:
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if type(value).__name__ != "PjitFunction":
+                return super().reducer_override(value)
+            # A jitted function's own pickle leaves out the attributes that `.trace` needs.
+            make, arguments, state, *_ = value.__reduce_ex__(self.proto)
+            return make, arguments, (state, vars(value)), None, None, _restore_jitted
+
+    with io.BytesIO() as file:
+        Pickler(file).dump(function)
+        return file.getvalue()
+
+
+def _restore_jitted(function: Any, saved: tuple[Any, dict[str, Any]]) -> None:
+    function.__setstate__(saved[0])
+    vars(function).update(saved[1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +92,13 @@ class Argument:
         return math.ceil(math.prod(self.shard_shape) * self.item_bytes)
 
 
+class Remark(NamedTuple):
+    """A finding that the worker makes."""
+
+    code: str
+    message: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Step:
     """What is known of one lowered program before it is compiled."""
@@ -82,4 +109,9 @@ class Step:
     unused: tuple[Argument, ...] = ()  # arguments that JAX drops before the compiler sees them
     leading_tokens: int = 0  # ordered effects, which the compiler takes before the arguments
     fingerprint: str = ""
+    remarks: tuple[Remark, ...] = ()
     home: str = ""  # source lines under this folder are the user's own, even in site-packages
+
+    @property
+    def unused_bytes(self) -> int:
+        return sum(argument.least_bytes(self.devices) for argument in self.unused if not argument.on_host)

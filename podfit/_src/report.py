@@ -9,7 +9,16 @@ SCHEMA_VERSION = 1
 Verdict = Literal["fits", "does_not_fit", "compiled", "no_answer"]
 Stage = Literal["arguments", "buffer_assignment", "full"]
 
-FINDING_CODES = ("not_donated", "padding", "replicated", "unused_arguments", "unused_devices", "vmem_overflow")
+FINDING_CODES = (
+    "not_donated",
+    "padding",
+    "recompiles",
+    "replicated",
+    "uncacheable",
+    "unused_arguments",
+    "unused_devices",
+    "vmem_overflow",
+)
 
 
 class _Record(BaseModel):
@@ -101,7 +110,7 @@ class Report(_Record):
     program: str | None = None
     """Users' programs only."""
     step: str | None = None
-    """The step that `memory` and `findings` describe: the worst of `steps`."""
+    """The step that `memory` describes: the worst of `steps`."""
     steps: dict[str, int] = Field(default_factory=dict)
     """Each step's total bytes."""
     memory: Memory | None = None

@@ -3,6 +3,8 @@
 import functools
 from importlib import metadata
 
+from podfit._src.errors import PodfitError
+
 _COMMON = ("podfit", "jax", "jaxlib")
 _COMPILERS = {
     "gpu": ("jax-cuda13-plugin", "jax-cuda13-pjrt", "jax-cuda12-plugin", "jax-cuda12-pjrt", "nvidia-cuda-nvcc"),
@@ -21,6 +23,11 @@ def installed(package: str) -> str | None:
 
 def compiler_versions(platform: str) -> dict[str, str]:
     return {name: version for name in (*_COMMON, *_COMPILERS[platform]) if (version := installed(name))}
+
+
+def require_extra(extra: str, *packages: str) -> None:
+    if missing := [package for package in packages if not installed(package)]:
+        raise PodfitError(f"{', '.join(missing)}: not installed. Install with: pip install 'podfit[{extra}]'")
 
 
 def missing_compiler(platform: str) -> str | None:

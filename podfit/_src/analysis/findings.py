@@ -85,7 +85,7 @@ def _unused_arguments(step: Step) -> Finding | None:
     unused = sorted(step.unused, key=lambda argument: -argument.global_bytes)
     if not unused:
         return None
-    size = sum(argument.least_bytes(step.devices) for argument in unused)
+    size = step.unused_bytes
     message = (
         f"{_names([argument.name for argument in unused])}: never read, so JAX drops them and the total leaves out "
         f"their {format_bytes(size)} or more. "

@@ -102,6 +102,8 @@ def source(instruction: Instruction, home: str) -> str | None:
 def is_own_file(file: str, home: str) -> bool:
     """Whether the program's author wrote it, and not a library's or podfit's."""
     at_home = bool(home) and file.startswith(home)
-    if re.search(r"/(site|dist)-packages/|/lib/python3[\d.]*/|^<frozen", file.removeprefix(home) if at_home else file):
+    if re.search(
+        r"/(site|dist)-packages/|/lib/python3[\d.]*/|^<(frozen|string>)", file.removeprefix(home) if at_home else file
+    ):
         return False
     return not file.startswith(_PODFIT) or (at_home and home.startswith(_PODFIT))

@@ -28,6 +28,9 @@ class Observer:
     def within_limit(self, report: Report) -> None:
         """Buffers are assigned and fit. The compile goes on, and may yet fail."""
 
+    def notices(self, notices: list[str]) -> None:
+        pass
+
     def log(self, text: str) -> None:
         pass
 
@@ -44,11 +47,21 @@ def answer(request: Request, manner: Manner) -> Report:
     key = None
     if not isinstance(request.source, Program):  # a user's program can depend on anything, so it is traced first
         key = _key(request, manner, request.flags | request.options)
-    return _finished(request, (key and cache.load(key, early=manner.early)) or _compile(request, manner, key))
+    cached = cache.load(key, early=manner.early) if key else None
+    return _finished(request, cached or _compile(request, job(request), manner, key)[0])
 
 
-def _compile(request: Request, manner: Manner, key: str | None) -> Report:
-    with child.spawn(_job(request)) as worker:
+def compile_and_keep(request: Request, manner: Manner) -> tuple[Report, list[protocol.Saved]]:
+    """A full check that also returns the executables."""
+    manner = dataclasses.replace(manner, early=False, use_cache=False)
+    report, saved = _compile(request, dataclasses.replace(job(request), save=True), manner, None)
+    return _finished(request, report), saved
+
+
+def _compile(
+    request: Request, job: protocol.Job, manner: Manner, key: str | None
+) -> tuple[Report, list[protocol.Saved]]:
+    with child.spawn(job) as worker:
         watch = Watch(request, worker, manner.timeout_seconds, manner.observer.stage)
         try:
             lowered = watch.until_lowered()
@@ -56,7 +69,7 @@ def _compile(request: Request, manner: Manner, key: str | None) -> Report:
                 in_force = {name: value for options in lowered.options.values() for name, value in options.items()}
                 key = _key(request, manner, in_force, lowered)
                 if key and (cached := cache.load(key, early=manner.early)):
-                    return cached
+                    return cached, []
             report = watch.until_buffers_are_assigned()
             if report.verdict in ("fits", "compiled") and not manner.early:
                 manner.observer.within_limit(_finished(request, report))
@@ -64,29 +77,31 @@ def _compile(request: Request, manner: Manner, key: str | None) -> Report:
         finally:
             worker.stop()
             manner.observer.log(worker.log())
-        watch.hand_over_dumps()
+        manner.observer.notices(watch.hand_over_dumps())
     if key:
         cache.store(key, report)
-    return report
+    return report, [watch.saved[index] for index in sorted(watch.saved)]
 
 
 def _key(request: Request, manner: Manner, options: Options, lowered: protocol.Lowered | None = None) -> str | None:
-    if not manner.use_cache or options_lib.dump_folder(options):  # a cached answer would write no dump
+    wants_dump = options_lib.dump_folder(options) or request.settings.dump_hlo or request.settings.dump_jaxpr
+    if not manner.use_cache or wants_dump:  # a cached answer would write no dump
         return None
     source = request.source.label if isinstance(request.source, Program) else request.source
     return cache.key(request.target, options, source, request.settings, lowered)
 
 
-def _job(request: Request) -> protocol.Job:
+def job(request: Request) -> protocol.Job:
+    plain = protocol.Job(request.source, request.target, request.options, dump_jaxpr=request.settings.dump_jaxpr)
     if not isinstance(request.source, Program) or request.source.file:
-        return protocol.Job(request.source, request.target, request.options)
+        return plain
     jax: Any = sys.modules.get("jax")
     settings = {
         name: value
         for name, value in (jax.config.values if jax and request.source.pickled else {}).items()
         if type(value) in (bool, int, float, str) and not any(word in name for word in _CALLERS_OWN)
     }
-    return protocol.Job(request.source, request.target, request.options, tuple(sys.path), settings)
+    return dataclasses.replace(plain, import_path=tuple(sys.path), jax_settings=settings)
 
 
 def _finished(request: Request, report: Report) -> Report:

@@ -1,14 +1,17 @@
 """What a caller asks of a report beyond "fits": headroom, and findings that must not appear."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Iterable
 
 from pydantic import ByteSize, TypeAdapter
 
-from podfit._src.errors import Faults, did_you_mean
+from podfit._src.api.request import Request
+from podfit._src.errors import Faults, PodfitError, did_you_mean
 from podfit._src.report import FINDING_CODES, Report
 from podfit._src.sizes import format_bytes
+from podfit._src.targets import limits
 
 YES, NO, WRONG_INPUT, NO_ANSWER = range(4)
 
@@ -24,7 +27,7 @@ class Gate:
         codes = frozenset(code.strip() for words in fail_on for code in words.split(","))
         for code in sorted(codes - set(FINDING_CODES)):
             hint = did_you_mean(code, FINDING_CODES) or f" The codes are {', '.join(FINDING_CODES)}."
-            faults.append(f"--fail-on {code}: no such finding.{hint}")
+            faults.append(f"--fail-on {code}: podfit looks for no such finding.{hint}")
         text = (headroom or "0").strip()
         try:
             if text.endswith("%") and 0 <= float(text[:-1]) < 100:
@@ -35,6 +38,11 @@ class Gate:
             pass
         faults.append(f"--headroom {text}: give a share of the limit below 100%, such as 5%, or a size, such as 2GiB.")
         return cls()
+
+    def check_against(self, request: Request) -> None:
+        limit = limits.device_limit(request.target, os.environ, request.settings.memory_limit)
+        if limit.bytes is None and (self.headroom_share or self.headroom_bytes):
+            raise PodfitError(f"--headroom needs a limit, and {request.target.name} has none. Set memory_limit=.")
 
     def objections(self, report: Report) -> list[str]:
         found = [

@@ -49,14 +49,9 @@ def prepare(
     else:
         model = resolve.for_model(given, variables, faults, notices)
         settings, target = model.settings, _target(model.settings, model.faulty, faults)
-        if target and not any(key.startswith(_SIZES) for key in model.faulty):
-            source = plan_lib.make(model.settings, model.traits, model.rules, target, faults, notices)
+        source = plan_for(model, target, faults, notices) if target else None
 
-    flags: Options = {}
-    with faults.gathering():
-        flags = options_lib.from_environment(os.environ, target.platform if target else "")
-    with faults.gathering():
-        options = _options(settings) | options
+    flags, options = flags_and_options(settings, options, target.platform if target else "", faults)
     with faults.gathering():
         if target:
             limits.device_limit(target, os.environ, settings.memory_limit)
@@ -65,9 +60,24 @@ def prepare(
     return Request(source, target, settings, options, flags, notices)
 
 
-def _options(settings: CompileSettings) -> Options:
-    flags = options_lib.parse_flags(settings.compile_xla_flags, "compile_xla_flags")
-    return flags | named_options(settings.compiler_options, "compiler_options")
+def plan_for(model: resolve.ModelSettings, target: Target, faults: Faults, notices: list[str]) -> Plan | None:
+    if any(key.startswith(_SIZES) for key in model.faulty):
+        return None
+    return plan_lib.make(model.settings, model.traits, model.rules, target, faults, notices)
+
+
+def flags_and_options(
+    settings: CompileSettings, given: Options, platform: str, faults: Faults
+) -> tuple[Options, Options]:
+    """The environment's flags, and the options for this compile."""
+    flags: Options = {}
+    options: Options = {}
+    with faults.gathering():
+        flags = options_lib.from_environment(os.environ, platform)
+    for key in ("compile_xla_flags", *["dump_hlo_xla_flags"] * settings.dump_hlo):
+        with faults.gathering():
+            options |= options_lib.parse_flags(getattr(settings, key), key)
+    return flags, options | named_options(settings.compiler_options, "compiler_options") | given
 
 
 def named_options(values: Mapping[str, Any], source: str) -> Options:

@@ -8,7 +8,7 @@ from podfit._src.analysis import failures, findings, memory, sorts
 from podfit._src.analysis.dump import Dump
 from podfit._src.api import advice
 from podfit._src.api.request import Request
-from podfit._src.program import Program, Step
+from podfit._src.program import Program, Remark, Step
 from podfit._src.report import Finding, Memory, ModelInfo, Option, Report, Stage, TargetInfo, Verdict
 from podfit._src.sizes import format_bytes
 from podfit._src.targets import limits
@@ -28,6 +28,13 @@ class Outcome:
     compiled: bool = False
     executable_bytes: int | None = None
     failure: str | None = None
+    recompiles: tuple[Remark, ...] | None = None  # from the finished compile, which knows every sharding
+
+    @property
+    def remarks(self) -> list[Remark]:
+        if self.recompiles is None:
+            return list(self.step.remarks)
+        return [*(remark for remark in self.step.remarks if remark.code != "recompiles"), *self.recompiles]
 
     @property
     def too_large(self) -> bool:
@@ -107,7 +114,7 @@ class Evidence:
             and worst.memory.model_copy(
                 update={"executable_bytes": worst.executable_bytes if stage == "full" else None}
             ),
-            findings=[*worst.findings, *self._other_findings(worst)],
+            findings=self._findings(worst),
             notes=self._notes(worst, stage, verdict),
             options={name: Option(value=value, source=source) for name, (value, source) in options.items()},
         )
@@ -133,6 +140,11 @@ class Evidence:
         total = outcome.memory.total_bytes
         if (outcome.executable_bytes or 0) > total * _AGREEMENT + 2**12:
             return f"The dump adds up to {total:,} bytes, but the executable counts {outcome.executable_bytes:,}."
+        if self.limit.bytes and total + outcome.step.unused_bytes > self.limit.bytes:
+            return (
+                f"With its unused arguments, which take {format_bytes(outcome.step.unused_bytes)} if they are on the "
+                "device, the step would not fit. Count them with jax.jit(..., keep_unused=True), or do not pass them."
+            )
         if self.limit.bytes and total + outcome.uncounted_bytes > self.limit.bytes:
             return (
                 f"A large sort may take {format_bytes(outcome.uncounted_bytes)} more on a real GPU than this "
@@ -140,9 +152,15 @@ class Evidence:
             )
         return None
 
-    def _other_findings(self, worst: Outcome) -> list[Finding]:
+    def _findings(self, worst: Outcome) -> list[Finding]:
         found, target = [], self.request.target
-        for outcome in self.outcomes:
+        # The built-in model's `init` holds the same state, and would only repeat what is said of it.
+        several = len(self.outcomes) > 1 and isinstance(self.request.source, Program)
+        for outcome in sorted(self.outcomes, key=lambda outcome: outcome is not worst):
+            prefix = f"{outcome.step.name}: " if several else ""
+            if several or outcome is worst:
+                found += [f.model_copy(update={"message": prefix + f.message}) for f in outcome.findings]
+            found += [Finding(code=code, message=prefix + message) for code, message in outcome.remarks]
             if vmem := outcome.exhausted("vmem"):
                 message = (
                     f"A kernel needs {format_bytes(vmem.used_bytes)} of VMEM and may have "
@@ -171,6 +189,8 @@ class Evidence:
             )
         elif self.request.target.platform == "gpu":
             notes.append("Not counted: NCCL's buffers and the CUDA context, which lie outside JAX's allocator.")
+        elif self.request.target.platform == "cpu" and any(argument.on_host for argument in worst.step.arguments):
+            notes.append("A CPU has one memory, so arguments on the host are in the total.")
         if worst.uncounted_bytes:
             notes.append(
                 "A large sort is compiled without the radix sort that a real GPU may use, "

@@ -1,16 +1,16 @@
 """Follows one worker: its events, and its dumps as they appear."""
 
-import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from podfit._src import options, versions
 from podfit._src.analysis import dump, failures
-from podfit._src.api import verdict
+from podfit._src.api import dumps, verdict
 from podfit._src.api.child import Child
 from podfit._src.api.request import Request
 from podfit._src.errors import PodfitError
+from podfit._src.files import write_output
 from podfit._src.report import Report
 from podfit._src.worker import protocol
 
@@ -25,6 +25,7 @@ class Watch:
     def __init__(self, request: Request, child: Child, timeout_seconds: float, progress: Callable[[str], None]) -> None:
         self._request, self._child, self._progress = request, child, progress
         self._timeout_seconds, self._deadline = timeout_seconds, time.monotonic() + timeout_seconds
+        self.saved: dict[int, protocol.Saved] = {}
         self._stage = "starting"
         self._evidence: verdict.Evidence | None = None
         self._ended_by: str | None = None
@@ -59,15 +60,15 @@ class Watch:
         )
         return self._evidence.report(self._ended_by)
 
-    def hand_over_dumps(self) -> None:
-        """The compiler dumps to our folder, where nothing else is, so give the user theirs."""
+    def hand_over_dumps(self) -> list[str]:
+        """The compiler dumps to our folder, where nothing else is, so give the user theirs. Says where they went."""
         for index, in_force in enumerate(self._evidence.lowered.options.values() if self._evidence else ()):
             theirs, ours = options.dump_folder(in_force), protocol.dump_folder(self._child.folder, index)
-            if theirs and ours.exists():
-                try:
-                    shutil.copytree(ours, theirs, dirs_exist_ok=True)
-                except OSError as error:
-                    raise PodfitError(f"xla_dump_to={theirs}: cannot write there: {error}") from None
+            for file in filter(Path.is_file, ours.rglob("*") if theirs else ()):
+                write_output(f"{theirs}/{file.relative_to(ours)}", file.read_bytes())
+        folder, settings = self._child.folder, self._request.settings
+        hlo, jaxprs = sorted(folder.glob("dump-*/*")), sorted(protocol.jaxpr_folder(folder).glob("*"))
+        return [*dumps.deliver_hlo(settings, hlo), *dumps.deliver_jaxprs(settings, jaxprs)]
 
     def _enter(self, stage: str) -> None:
         self._stage = stage
@@ -104,9 +105,11 @@ class Watch:
                 self._evidence = verdict.Evidence(self._request, event)
             case protocol.Refused(faults):
                 raise PodfitError(*faults)
-            case protocol.Compiled(index, executable_bytes) if self._evidence:
+            case protocol.Compiled(index, executable_bytes, recompiles, saved) if self._evidence:
                 outcome = self._evidence.outcomes[index]
-                outcome.compiled, outcome.executable_bytes = True, executable_bytes
+                outcome.compiled, outcome.executable_bytes, outcome.recompiles = True, executable_bytes, recompiles
+                if saved:
+                    self.saved[index] = saved
             case protocol.Failed(message, index):
                 _refuse_flags(message)
                 if index is None or self._evidence is None:

@@ -8,11 +8,13 @@ import jax
 from jax.experimental import topologies
 
 from podfit._src.backends import jax_private, stand_ins
+from podfit._src.options import Options
 from podfit._src.targets.gpu import Card
 from podfit._src.targets.target import Target
 
 _CUDNN = (9, 13)
 _CUDA_MAJOR = 13
+_SAVED_TUNING = ("xla_gpu_load_autotune_results_from", "xla_gpu_per_fusion_autotune_cache_dir")
 
 
 def description(card: Card) -> str:
@@ -70,12 +72,34 @@ def prepare() -> None:
     jax.make_mesh = make_mesh_over_hosts
 
 
-def default_options(module_text: str) -> dict[str, bool]:
+def attached_tuner(card: Card) -> Any:
+    """The client of attached GPUs of the card's generation, if there are any."""
+    try:
+        client = jax_private.start_gpu_client()
+    except RuntimeError as error:  # hidden, busy, or without its libraries
+        print(f"No GPU to autotune on: {error}")
+        return None
+    return client if client.local_devices()[0].compute_capability == f"{card.capability}.0" else None
+
+
+def traced_cudnn_attention() -> bool:
+    return _cudnn_version.cache_info().misses > 0
+
+
+def has_saved_tuning(options: Options) -> bool:
+    return any(name in options and options[name].value for name in _SAVED_TUNING)
+
+
+def default_options(module_text: str, chosen: Options) -> dict[str, bool]:
+    """For a compile with no GPU attached."""
     # With no GPU to autotune on, Triton's matmuls give another peak than a compile on the GPU does.
     options = {"xla_gpu_enable_triton_gemm": False}
     # It would compile each fusion an extra time, with nothing to time it on. Buffers come out the same.
     options["xla_gpu_experimental_enable_fusion_autotuner"] = False
-    if jax_private.LOADS_CUDNN_TO_COMPILE and _cudnn_version.cache_info().misses:
+    if has_saved_tuning(chosen):
+        # A matmul that the results lack would get a default Triton kernel, which can be 20 times slower.
+        options = {"xla_gpu_require_complete_aot_autotune_results": True}
+    if jax_private.LOADS_CUDNN_TO_COMPILE and traced_cudnn_attention():
         options["xla_gpu_experimental_disable_binary_libraries"] = True
     if not jax_private.SORTS_WITHOUT_A_GPU and any(op in module_text for op in ("stablehlo.sort", "top_k", "topk")):
         options["xla_gpu_enable_cub_radix_sort"] = False

@@ -3,11 +3,25 @@
 import contextlib
 import functools
 import importlib
+import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import cloud_tpu_init, core, pjit, xla_bridge
+import numpy as np
+from jax._src import (
+    cloud_tpu_init,
+    compiler,
+    core,
+    dispatch,
+    distributed,
+    hardware_utils,
+    op_shardings,
+    pjit,
+    sharding_impls,
+    xla_bridge,
+)
 from jax._src import mesh as mesh_lib
 from jax._src.interpreters import pxla
 from jax._src.lib import xla_client
@@ -16,6 +30,7 @@ from jax._src.lib import xla_client
 SORTS_WITHOUT_A_GPU = jax.__version_info__ >= (0, 12, 1)
 # From this on, cuDNN attention is refused unless the compiler is told not to load libraries.
 LOADS_CUDNN_TO_COMPILE = jax.__version_info__ >= (0, 12, 1)
+CACHES_CALLBACKS = "host_callbacks" not in inspect.signature(compiler._cache_write).parameters
 
 
 def when_backends_start(prepare: Callable[[], None], make_default: Callable[[], Any] | None) -> None:
@@ -39,17 +54,16 @@ def when_backends_start(prepare: Callable[[], None], make_default: Callable[[], 
 
 def compute_on_cpu(platform: str) -> None:
     """With stand-ins as the default devices, run eager code on the CPU and trace all else for the target."""
-    default_device, run_jitted, lower = (pxla.get_default_device, pjit._run_python_pjit, jax.stages.Traced.lower)
+    default_device, run_jitted = pxla.get_default_device, pjit._run_python_pjit
     jax.config.update("jax_default_device", "cpu")
 
     def get_default_device() -> Any:
-        # Pallas asks this for the kind of chip.
-        return default_device() if core.trace_state_clean() else jax.devices(platform)[0]
+        for_its_kind = sys._getframe(1).f_globals["__name__"].endswith(("tpu_info", "gpu_info"))  # Pallas asks
+        return jax.devices(platform)[0] if for_its_kind or not core.trace_state_clean() else default_device()
 
     def run_without_mesh(traced: Any, flat: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         mesh = mesh_lib.get_concrete_mesh()
-        small = all(aval.size <= 2**16 for aval in traced.params["jaxpr"].out_avals)
-        if mesh.empty or not core.trace_state_clean() or not small:
+        if mesh.empty or not core.trace_state_clean() or _shards_anything(traced.params):
             return run_jitted(traced, flat, function, args, kwargs)
         # Under `jax.set_mesh` even `jax.random.key(0)` would run on the target.
         with jax.set_mesh(None):
@@ -57,13 +71,54 @@ def compute_on_cpu(platform: str) -> None:
         leaves, tree = jax.tree.flatten(results)
         return results, leaves, tree, flat, traced.params["jaxpr"], None, None, []
 
-    def lower_for_target(self: jax.stages.Traced, **keywords: Any) -> jax.stages.Lowered:
-        with jax.default_device(platform):
-            return lower(self, **keywords)
-
     pxla.get_default_device = get_default_device
     pjit._run_python_pjit = run_without_mesh  # type: ignore[assignment]
-    jax.stages.Traced.lower = lower_for_target  # type: ignore[method-assign]
+
+
+def _shards_anything(call: dict[str, Any]) -> bool:
+    """If so, running it on one CPU would lose the sharding that a step is later traced with."""
+    inner = [sharding for sharding, _ in dispatch.get_intermediate_shardings(call["jaxpr"].jaxpr)]
+    results = [getattr(aval, "sharding", None) for aval in call["jaxpr"].out_avals]
+    return any(any(getattr(each, "spec", ())) for each in (*call["out_shardings"], *inner, *results))
+
+
+def lower_for(platform: str | None) -> None:
+    """Make every lowering default to `platform`, if given, and remember what JAX then forgets."""
+    lower = jax.stages.Traced.lower
+
+    def lower_and_remember(self: jax.stages.Traced, **keywords: Any) -> jax.stages.Lowered:
+        with jax.default_device(platform) if platform else contextlib.nullcontext():
+            return remember_trace(lower(self, **keywords), self)
+
+    jax.stages.Traced.lower = lower_and_remember  # type: ignore[method-assign]
+
+
+def remember_trace(lowered: jax.stages.Lowered, traced: jax.stages.Traced) -> jax.stages.Lowered:
+    asked = zip(traced._params["in_shardings"], traced._meta_tys_flat, strict=False)
+    shardings = [given if isinstance(given, jax.sharding.Sharding) else own.sharding for given, own in asked]
+    vars(lowered._lowering).update(podfit_jaxpr=traced.jaxpr, podfit_shardings=shardings)
+    return lowered
+
+
+def jaxpr_of(lowered: jax.stages.Lowered) -> Any:
+    closed = vars(lowered._lowering).get("podfit_jaxpr")
+    return getattr(closed, "jaxpr", closed)
+
+
+def has_attached(platform: str) -> bool:
+    """Found from the system's files, with no backend started."""
+    if platform == "tpu":
+        return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
+    return platform == "cpu" or hardware_utils.has_visible_nvidia_gpu()
+
+
+def start_gpu_client() -> Any:
+    """A client for the attached GPUs, which JAX itself does not get to see."""
+    return xla_bridge._init_backend("cuda")
+
+
+def topology_of(devices: Sequence[Any]) -> Any:
+    return xla_client.get_topology_for_devices(list(devices))
 
 
 def assume_cudnn(version: Callable[[], int]) -> None:
@@ -105,9 +160,17 @@ class Signature(NamedTuple):
     device_count: int
     platforms: Sequence[str]
     arguments: list[tuple[str, Any, Any]]  # name, abstract value, and sharding or None
-    unused: list[tuple[str, Any, None]]
+    unused: list[tuple[str, Any, Any]]
     results: Sequence[Any]
+    result_shardings: Sequence[Any]  # None where the compiler is free to choose
+    names: list[str]  # of all arguments, used or not, with the constants first
+    avals: Sequence[Any]
+    kept: list[int]  # the positions of those that are used
+    constants: Sequence[Any]  # closed over, and passed as arguments by newer JAX
     leading_tokens: int
+    takes_one_tuple: bool
+    has_callbacks: bool
+    has_references: bool
     options: dict[str, Any]  # those of the program's own `jax.jit`
 
 
@@ -116,7 +179,11 @@ def signature(lowered: jax.stages.Lowered) -> Signature:
     parts = lowering.compile_args
     everything, kept = parts["all_args_info"], sorted(parts["kept_var_idx"])
     names = list(everything.debug_info.safe_arg_names(len(everything.in_avals)))
-    shardings = [s if isinstance(s, jax.sharding.Sharding) else None for s in parts["in_shardings"]]
+    shardings, result_shardings = (
+        [s if isinstance(s, jax.sharding.Sharding) else None for s in parts[side]]
+        for side in ("in_shardings", "out_shardings")
+    )
+    as_traced = dict(enumerate(vars(lowering).get("podfit_shardings", ()), len(lowering.const_args)))
     kept_names = [names[index] for index in kept]
     kept_names += [""] * (len(shardings) - len(kept))  # references that the program closes over
     return Signature(
@@ -124,11 +191,93 @@ def signature(lowered: jax.stages.Lowered) -> Signature:
         device_count=parts["num_devices"],
         platforms=lowering._platforms,
         arguments=list(zip(kept_names, parts["global_in_avals"], shardings, strict=True)),
-        unused=[(names[i], aval, None) for i, aval in enumerate(everything.in_avals) if i not in parts["kept_var_idx"]],
+        unused=[
+            (names[i], aval, as_traced.get(i))
+            for i, aval in enumerate(everything.in_avals)
+            if i not in parts["kept_var_idx"]
+        ],
         results=parts["global_out_avals"],
+        result_shardings=result_shardings,
+        names=names,
+        avals=everything.in_avals,
+        kept=kept,
+        constants=lowering.const_args,
         leading_tokens=len(parts["ordered_effects"]),
+        takes_one_tuple=parts["tuple_args"],
+        has_callbacks=bool(parts["host_callbacks"]),
+        has_references=parts["mut"] is not None,
         options=dict(lowering._compiler_options_kvs),
     )
+
+
+class ExecutableParts(NamedTuple):
+    in_shardings: Sequence[Any]  # of the arguments that are used
+    out_shardings: Sequence[Any]
+    device_order: list[int]
+    serialize: Callable[[], bytes]
+
+
+def executable_parts(compiled: jax.stages.Compiled) -> ExecutableParts:
+    unloaded = compiled._executable._unloaded_executable  # type: ignore[attr-defined]
+    executable = unloaded.xla_executable
+
+    def serialize() -> bytes:
+        loaded = isinstance(executable, xla_client.LoadedExecutable)
+        return executable.client.serialize_executable(executable) if loaded else executable.serialize()
+
+    order = [device.id for device in unloaded.device_list]
+    return ExecutableParts(unloaded.input_shardings, unloaded.output_shardings, order, serialize)
+
+
+def deserialize(content: bytes, devices: Sequence[Any], options: dict[str, Any], takes_one_tuple: bool) -> Any:
+    """With options made anew, as JAX's own cache does it. The saved ones name the folder of podfit's dump."""
+    client = devices[0].client
+    compile_options = compiler.get_compile_options(
+        1, len(devices), np.array([[device.id for device in devices]]), env_options_overrides=options, backend=client
+    )
+    compile_options.parameter_is_tupled_arguments = takes_one_tuple
+    return client.deserialize_executable(content, device_list(devices), compile_options)
+
+
+def sharding_text(sharding: Any, rank: int) -> str:
+    return str(sharding._to_xla_hlo_sharding(rank))
+
+
+def sharding_from_text(text: str, devices: Sequence[Any], memory_kind: str | None) -> jax.sharding.Sharding:
+    if len(devices) == 1:
+        return sharding_impls.make_single_device_sharding(devices[0], memory_kind=memory_kind)
+    return sharding_impls.GSPMDSharding(devices, xla_client.HloSharding.from_string(text), memory_kind=memory_kind)
+
+
+def device_order(sharding: Any) -> list[int]:
+    return [device.id for device in sharding._device_assignment]
+
+
+def places_alike(one: Any, other: Any, rank: int) -> bool:
+    """Whether two shardings over the same devices put the same data in the same memory."""
+    on_host = ["host" in (sharding.memory_kind or "") for sharding in (one, other)]
+    first, second = one._to_xla_hlo_sharding(rank), other._to_xla_hlo_sharding(rank)
+    return on_host[0] == on_host[1] and op_shardings.are_hlo_shardings_equal(first, second)
+
+
+def generator_name(dtype: Any) -> str | None:
+    """Of a typed PRNG key."""
+    return dtype._impl.name if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) else None
+
+
+def process_count_before_backends() -> int:
+    return distributed.global_state.num_processes or 1
+
+
+def gather_texts(name: str, text: str, timeout_seconds: float) -> list[str]:
+    """Every process's `text`, through the coordinator, so that nothing is compiled or run on a device."""
+    client, milliseconds = distributed.global_state.client, int(timeout_seconds * 1000)
+    assert client
+    client.key_value_set(f"{name}/{jax.process_index():08}", text)
+    client.wait_at_barrier(f"{name}-written", milliseconds)
+    texts = [value for _, value in sorted(client.key_value_dir_get(name))]
+    client.wait_at_barrier(f"{name}-read", milliseconds)  # the coordinator may end right after
+    return texts
 
 
 def assign_backend(lowered: jax.stages.Lowered, client: Any) -> None:

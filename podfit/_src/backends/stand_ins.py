@@ -66,6 +66,7 @@ class Client:
         self.platform_version = f"{self._raw_platform} (described, not attached)"
         self.described = functools.cache(describe)  # the compiler's devices, in the order of ours
         self.may_compile = False
+        self.tuner: Any = None  # the client of an attached GPU that times kernels for the compiler
         self._devices = [Device(self, index, own) for index, own in enumerate(attributes)]
 
     def devices(self) -> list[Device]:
@@ -103,5 +104,8 @@ class Client:
                 f"{self.target.name} is not attached, so nothing can run or be compiled here on a {MARK}."
             )
         described = self.described()
+        if self.tuner:
+            topology = jax_private.topology_of(described)
+            return self.tuner.compile(module, topology=topology, compile_options=compile_options)
         devices = jax_private.device_list([described[device.index] for device in executable_devices])
         return described[0].client.compile(module, executable_devices=devices, compile_options=compile_options)

@@ -24,6 +24,12 @@ _COPIED = (
 )
 
 
+def allow_unsafe_rbg() -> None:
+    """Lets each chip make its own part of a random array, as MaxText does. Before libtpu loads."""
+    flags = os.environ.get("LIBTPU_INIT_ARGS", "")
+    os.environ["LIBTPU_INIT_ARGS"] = f"--xla_tpu_spmd_rng_bit_generator_unsafe=true {flags}"
+
+
 def prepare() -> None:
     """Before libtpu loads."""
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # no call to the cloud's metadata server

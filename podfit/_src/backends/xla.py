@@ -3,18 +3,21 @@
 import dataclasses
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from podfit._src.backends import gpu, jax_private, stand_ins, tpu
+from podfit._src.backends import gpu, jax_private, reuse, stand_ins, tpu
 from podfit._src.errors import PodfitError
-from podfit._src.options import Choice, Options, OptionValue
+from podfit._src.options import FLAG_VARIABLES, Choice, Options, OptionValue, from_environment
 from podfit._src.program import Argument, Step
+from podfit._src.targets.limits import FRACTION_VARIABLES
 from podfit._src.targets.target import Target
 
+_JIT = "jax.jit"
 # Whatever else the user's flags ask of a dump, we need this module, as text and with its source lines.
 _DUMP_OPTIONS = {
     "xla_dump_hlo_as_text": True,
@@ -30,19 +33,28 @@ _DUMP_OPTIONS = {
 class Lowering:
     step: Step
     lowered: jax.stages.Lowered
-    defaults: Options  # what podfit sets unless the user does
-    own_options: Options  # from the program's `jax.jit`
+    options: Options  # all that are in force
+    callback: str | None  # an operation that calls back into Python
+
+    @property
+    def options_to_pass(self) -> dict[str, Any]:
+        """The compiler reads the flags, and JAX the options of `jax.jit`, by themselves."""
+        return {name: value for name, (value, source) in self.options.items() if source not in (*FLAG_VARIABLES, _JIT)}
 
 
 class Backend:
     """Takes over this process's JAX, so there is one for each worker."""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, options: Options, *, may_tune: bool = False) -> None:
+        self.target, self._options = target, options
         self.environment: Mapping[str, str] = os.environ  # from the start of JAX's backends, as it was then
         self._described = not target.attached and target.platform != "cpu"
+        platforms = os.environ.get("JAX_PLATFORMS")
+        gpu_allowed = not platforms or "cuda" in platforms or "gpu" in platforms
+        self._may_tune = may_tune and bool(target.card) and gpu_allowed and jax_private.has_attached("gpu")
         jax.distributed.initialize = lambda *args, **keywords: None  # there are no other processes to wait for
         jax_private.when_backends_start(self._prepare, self._client if self._described else None)
+        jax_private.lower_for(target.platform if self._described else None)
         if self._described:
             jax_private.compute_on_cpu(target.platform)
             (gpu if target.card else tpu).prepare()
@@ -51,7 +63,10 @@ class Backend:
         self.environment = dict(os.environ)
         if self.target.attached:
             return
-        jax_private.skip_cuda_libraries()
+        if self._may_tune:
+            os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        else:
+            jax_private.skip_cuda_libraries()
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_platform_name", "")
         if not self._described:
@@ -61,13 +76,31 @@ class Backend:
 
     def _client(self) -> stand_ins.Client:
         if self.target.card:
-            return gpu.client(self.target, self.target.card)
+            client = gpu.client(self.target, self.target.card)
+            client.tuner = gpu.attached_tuner(self.target.card) if self._may_tune else None
+            return client
         assert self.target.tpu
         return tpu.client(self.target, self.target.tpu)
 
     @property
+    def lacks_gpu(self) -> bool:
+        """Whether this is a compile for GPUs with none to ask."""
+        return self._described and bool(self.target.card) and jax.devices()[0].client.tuner is None
+
+    @property
     def libtpu_limit_bytes(self) -> int | None:
         return getattr(jax.devices()[0], "device_memory_bytes_limit", None) if self.target.tpu else None
+
+    def check_environment(self) -> None:
+        """A real run reads these when JAX starts. Whether that is before or after the change, we cannot know."""
+        names = (*FLAG_VARIABLES[: 2 if self.target.tpu else 1], *(FRACTION_VARIABLES if self.target.card else ()))
+        for name in names:
+            before, after = (set(variables.get(name, "").split()) for variables in (self.environment, os.environ))
+            if before != after:
+                raise PodfitError(
+                    f"The program sets {name}={os.environ.get(name, '')!r} after JAX has started. "
+                    "Set it at the top of the file, or in the shell."
+                )
 
     def lower(self, name: str, staged: jax.stages.Traced | jax.stages.Lowered, home: str) -> Lowering:
         lowered = staged if isinstance(staged, jax.stages.Lowered) else self._lower(staged)
@@ -78,14 +111,15 @@ class Backend:
         order = [device.id for device in signature.devices or ()]
         arguments, unused = (tuple(_arguments(rows, results)) for rows in (signature.arguments, signature.unused))
         fingerprint = hashlib.sha256(repr((text, order, arguments, unused, _jax_settings())).encode()).hexdigest()
-        step = Step(name, signature.device_count, arguments, unused, signature.leading_tokens, fingerprint, home)
-        defaults = gpu.default_options(text) if self.target.card else {}
-        return Lowering(
-            step,
-            lowered,
-            {option: Choice(value, "podfit") for option, value in defaults.items()},
-            {option: Choice(_plain(value), "jax.jit") for option, value in signature.options.items()},
+        callback = reuse.callback_in(text, has_callbacks=signature.has_callbacks)
+        remarks = (*reuse.uncacheable(text, callback), *reuse.recompiles(lowered, None))
+        step = Step(
+            name, signature.device_count, arguments, unused, signature.leading_tokens, fingerprint, remarks, home
         )
+        own = {option: Choice(_plain(value), _JIT) for option, value in signature.options.items()}
+        chosen = from_environment(self.environment, self.target.platform) | own | self._options
+        defaults = gpu.default_options(text, chosen) if self.lacks_gpu else {}
+        return Lowering(step, lowered, {name: Choice(on, "podfit") for name, on in defaults.items()} | chosen, callback)
 
     def _lower(self, traced: jax.stages.Traced) -> jax.stages.Lowered:
         try:
@@ -101,6 +135,8 @@ class Backend:
 
     def _check_devices(self, name: str, signature: jax_private.Signature) -> None:
         ours = set(jax.devices())
+        if signature.has_references and tuple(signature.platforms) != (self._platform,):
+            raise PodfitError(f"{name} uses a jax.Ref that was made outside it, on the CPU. Pass and donate an array.")
         if tuple(signature.platforms) != (self._platform,):
             found = f"is lowered for {', '.join(signature.platforms)}"
         elif signature.devices and not ours.issuperset(signature.devices):
@@ -121,18 +157,31 @@ class Backend:
             client.described()
             client.may_compile = True
 
-    def compile(self, lowering: Lowering, options: Mapping[str, OptionValue], dump_to: Path) -> int | None:
-        """Compile with a dump. Returns the device bytes by the executable's own count, where that is sound."""
+    def compile(self, lowering: Lowering, dump_to: Path | None) -> jax.stages.Compiled:
         assignment = None
         if jax_private.signature(lowering.lowered).devices is None:
             assignment = tuple(jax.devices()[: lowering.step.devices])
             jax_private.assign_backend(lowering.lowered, assignment[0].client)
-        all_options: dict[str, Any] = {**options, **_DUMP_OPTIONS, "xla_dump_to": str(dump_to)}
-        counts: Any = lowering.lowered.compile(all_options, device_assignment=assignment).memory_analysis()
+        options = lowering.options_to_pass | (dump_options(dump_to) if dump_to else {})
+        return lowering.lowered.compile(options, device_assignment=assignment)
+
+    def executable_bytes(self, compiled: jax.stages.Compiled) -> int | None:
+        """Device memory by the executable's own count, where that is sound."""
+        counts: Any = compiled.memory_analysis()
         if counts is None or self.target.platform == "tpu":  # on TPU the parts add up to more than the peak
             return None
         held = counts.argument_size_in_bytes + counts.output_size_in_bytes + counts.temp_size_in_bytes
         return int(held - counts.alias_size_in_bytes)
+
+
+def write_jaxpr(lowered: jax.stages.Lowered, name: str, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    file_name = re.sub(r"[^\w-]", "_", name)[:100]
+    (folder / f"{file_name}.jaxpr").write_text(str(jax_private.jaxpr_of(lowered)), encoding="utf-8")
+
+
+def dump_options(folder: Path) -> dict[str, Any]:
+    return {**_DUMP_OPTIONS, "xla_dump_to": str(folder)}
 
 
 def attached_target() -> Target:

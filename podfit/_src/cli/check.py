@@ -25,13 +25,9 @@ def check(
         list[str] | None, typer.Option(metavar="CODE", help="Exit 1 on a finding, such as not_donated.")
     ] = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the result cache.")] = False,
-    timeout: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Give up after this long. The default is 1800.")
-    ] = None,
+    timeout: question.Timeout = None,
     json: json_output.JsonPath = None,
-    verbose: Annotated[
-        bool, typer.Option("-v", "--verbose", help="Show the compiler's log and your program's output.")
-    ] = False,
+    verbose: question.Verbose = False,
 ) -> None:
     """Will this step fit on that target, and why?
 
@@ -45,16 +41,14 @@ def check(
 
     faults = Faults()
     gate = Gate.parse(headroom, fail_on or [], faults)
-    if timeout is not None and not timeout > 0:
-        faults.append(f"--timeout {timeout:g}: it must be more than 0 seconds.")
+    seconds = question.timeout_seconds(timeout, faults)
     request = question.request(words, model, target, program, options, context.obj or (), faults)
+    gate.check_against(request)
 
     display = Display(show_report=json != "-", verbose=verbose)
     display.notices(request.notices)
     with display:
-        report = answer.answer(
-            request, answer.Manner(early, not no_cache, timeout or answer.DEFAULT_TIMEOUT_SECONDS, display)
-        )
+        report = answer.answer(request, answer.Manner(early, not no_cache, seconds, display))
     display.result(report, gate.objections(report))
     json_output.write(json, report.model_dump(mode="json"))
     raise typer.Exit(gate.status(report))

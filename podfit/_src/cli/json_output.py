@@ -13,9 +13,10 @@ JsonPath = Annotated[
 
 def write(destination: str | None, content: dict[str, Any]) -> None:
     from podfit._src.files import write_output
+    from podfit._src.render import live
 
     text = json.dumps(content, indent=2)
     if destination == "-":
-        print(text)
+        live.write(live.console(), f"{text}\n")
     elif destination is not None:
         write_output(destination, f"{text}\n".encode())

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from podfit._src.cli import check, models, targets
+from podfit._src.cli import check, compile, inspect, models, targets, train
 from podfit._src.errors import PodfitError
 
 app = typer.Typer(
@@ -17,6 +17,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(check.check)
+app.command()(compile.compile)
+app.command()(inspect.inspect)
+app.command()(train.train)
 app.command()(targets.targets)
 app.command()(models.models)
 

@@ -8,6 +8,8 @@ from podfit._src.errors import Faults
 
 if TYPE_CHECKING:
     from podfit._src.api.request import Request
+    from podfit._src.options import Options
+    from podfit._src.settings.sources import Given
 
 Words = Annotated[
     list[str] | None,
@@ -40,6 +42,35 @@ ProgramPlace = Annotated[
 OptionWords = Annotated[
     list[str] | None, typer.Option("-O", "--option", metavar="NAME=VALUE", help="An XLA option for this compile.")
 ]
+Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="Give up after this long. The default is 1800.")]
+Verbose = Annotated[bool, typer.Option("-v", "--verbose", help="Show the compiler's log and your program's output.")]
+
+
+def timeout_seconds(timeout: float | None, faults: Faults) -> float:
+    from podfit._src.api.answer import DEFAULT_TIMEOUT_SECONDS
+
+    if timeout is not None and not timeout > 0:
+        faults.append(f"--timeout {timeout:g}: it must be more than 0 seconds.")
+    return timeout or DEFAULT_TIMEOUT_SECONDS
+
+
+def given(words: list[str] | None, model: str | None, target: str | None, faults: Faults) -> "Given":
+    from podfit._src.settings import sources
+
+    written = sources.read_words(words or [], faults)
+    command = dict(written.command)
+    for key, flag, value in (("model_name", "-m", model), ("compile_topology", "-t", target)):
+        if value is not None and command.setdefault(key, value) != value:
+            faults.append(f"{flag} {value} and {key}={command[key]} disagree. Give one of them.")
+    return sources.Given(written.file, command)
+
+
+def options(words: list[str] | None, faults: Faults) -> "Options":
+    from podfit._src.api.request import named_options
+
+    pairs = [word.partition("=") for word in words or []]
+    faults += [f"-O {name}: write -O name=value." for name, equals, _ in pairs if not equals]
+    return named_options({name: value for name, _, value in pairs}, "-O")
 
 
 def request(
@@ -53,14 +84,8 @@ def request(
 ) -> "Request":
     from podfit._src.api import request as request_lib
     from podfit._src.program import Program
-    from podfit._src.settings import sources
 
-    given = sources.read_words(words or [], faults)
-    command = dict(given.command)
-    for key, flag, value in (("model_name", "-m", None if place else model), ("compile_topology", "-t", target)):
-        if value is not None and command.setdefault(key, value) != value:
-            faults.append(f"{flag} {value} and {key}={command[key]} disagree. Give one of them.")
-
+    settings = given(words, None if place else model, target, faults)
     program = None
     if place is not None:
         program = Program(place)  # stands in if the place is wrong, so that the other faults are found too
@@ -71,7 +96,4 @@ def request(
     elif argv:
         faults.append("Words after -- are for a --program, and there is none.")
 
-    pairs = [word.partition("=") for word in option_words or []]
-    faults += [f"-O {name}: write -O name=value." for name, equals, _ in pairs if not equals]
-    options = request_lib.named_options({name: value for name, _, value in pairs}, "-O")
-    return request_lib.prepare(sources.Given(given.file, command), program, options, faults, from_text=True)
+    return request_lib.prepare(settings, program, options(option_words, faults), faults, from_text=True)

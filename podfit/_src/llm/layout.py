@@ -17,15 +17,19 @@ from podfit._src.settings.rules import Spec
 def make_mesh(plan: Plan, devices: Sequence[Any]) -> Mesh:
     names = plan.settings.mesh_axes
     ici, dcn = ([sizes.get(name, 1) for name in names] for sizes in (plan.mesh.ici, plan.mesh.dcn))
+    if plan.platform != "tpu":  # neighbours in the list share a host, and nothing else about their order matters
+        pairs = [axis for index in range(len(names)) for axis in (index, index + len(names))]
+        return Mesh(np.array(devices).reshape(dcn + ici).transpose(pairs).reshape(np.multiply(dcn, ici)), names)
     split = plan.settings.allow_split_physical_axes
     try:
         if np.prod(dcn) == 1:
             return Mesh(mesh_utils.create_device_mesh(ici, devices, allow_split_physical_axes=split), names)
         return Mesh(mesh_utils.create_hybrid_device_mesh(ici, dcn, devices, allow_split_physical_axes=split), names)
     except NotImplementedError:
+        sides = "x".join(str(max(side) + 1) for side in zip(*(device.coords for device in devices), strict=True))
         raise PodfitError(
-            f"The mesh {plan.mesh.as_settings()} cuts through an axis of the slice's torus. "
-            "Set allow_split_physical_axes=true, or choose lengths that are products of the slice's sides."
+            f"The mesh {plan.mesh.as_settings()} cuts through an axis of the slice's {sides} torus. "
+            "Set allow_split_physical_axes=true, or choose lengths that are products of its sides."
         ) from None
 
 

@@ -1,11 +1,11 @@
 """The training state: its shapes, its shardings and its first values."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from podfit._src.llm import optimizer
@@ -13,6 +13,8 @@ from podfit._src.llm.layout import Layout
 from podfit._src.llm.model import Params
 from podfit._src.settings.architecture import Weight
 from podfit._src.settings.plan import Plan
+
+MADE_ON_THE_HOST = 2**20  # elements: NumPy makes an array this small sooner than XLA compiles its generator
 
 
 class State(NamedTuple):
@@ -41,7 +43,7 @@ def abstract_state(layout: Layout) -> State:
         weights,
         transform_non_params=replicated,
     )
-    rng = jax.eval_shape(lambda: _first_rng(layout.plan, 0))
+    rng = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0, impl=generator(layout.plan))))
     return State(replicated(jax.ShapeDtypeStruct((), jnp.int32)), replicated(rng), params, opt_state)
 
 
@@ -50,36 +52,43 @@ def generator(plan: Plan) -> str:
     return "unsafe_rbg" if plan.platform == "tpu" else "threefry2x32"
 
 
-def _first_rng(plan: Plan, seed: int) -> jax.Array:
-    return jax.random.key_data(jax.random.key(seed, impl=generator(plan)))
-
-
-def first_value(plan: Plan, weight: Weight, seed: jax.Array, index: jax.Array) -> jax.Array:
+def first_value(impl: str, dtype: Any, weight: Weight, seed: Any, index: Any) -> jax.Array:
     """One weight. They are made one at a time, so initialisation needs scratch for one only."""
     if weight.fan_in is None:
-        return jnp.ones(weight.shape, plan.settings.weight_dtype)
-    key = jax.random.fold_in(jax.random.key(seed, impl=generator(plan)), index)
+        return jnp.ones(weight.shape, dtype)
+    key = jax.random.fold_in(jax.random.key(seed, impl=impl), index)
     random = jax.random.normal(key, weight.shape, jnp.float32)
-    return (random / math.sqrt(weight.fan_in)).astype(plan.settings.weight_dtype)
+    return (random / math.sqrt(weight.fan_in)).astype(dtype)
 
 
-def initial_state(layout: Layout, seed: int) -> State:
+def initial_state(layout: Layout, seed: int, params: Params | None = None) -> State:
     abstract = abstract_state(layout)
-    weights, tree = jax.tree.flatten(layout.plan.model.weights())
-
-    @functools.cache
-    def maker(weight: Weight) -> Any:
-        return jax.jit(functools.partial(first_value, layout.plan, weight), out_shardings=layout.sharding(weight.axes))
-
-    values = [
-        jax.device_put(maker(weight)(jnp.uint32(seed), jnp.uint32(index)), like.sharding)
-        for index, (weight, like) in enumerate(zip(weights, jax.tree.leaves(abstract.params), strict=True))
-    ]
+    if params is None:
+        weights, tree = jax.tree.flatten(layout.plan.model.weights())
+        pairs = enumerate(zip(weights, jax.tree.leaves(abstract.params), strict=True))
+        params = tree.unflatten([_first(layout, weight, like, seed, index) for index, (weight, like) in pairs])
     step, opt_state = jax.tree.map(_zeros, (abstract.step, abstract.opt_state))
-    rng = jax.device_put(_first_rng(layout.plan, seed), abstract.rng.sharding)
-    return State(step, rng, jax.tree.unflatten(tree, values), opt_state)
+    rng = np.random.default_rng(seed).integers(2**32, size=abstract.rng.shape)
+    return State(step, from_host(rng, abstract.rng), params, opt_state)
+
+
+def from_host(values: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """Each process puts its own part of `values` on its devices."""
+    return jax.make_array_from_callback(like.shape, like.sharding, lambda at: np.asarray(values[at], like.dtype))
+
+
+def _first(layout: Layout, weight: Weight, like: jax.ShapeDtypeStruct, seed: int, index: int) -> jax.Array:
+    if like.size > MADE_ON_THE_HOST:
+        make = jax.jit(first_value, static_argnums=(0, 1, 2), out_shardings=layout.sharding(weight.axes))
+        value = make(generator(layout.plan), like.dtype, weight, np.uint32(seed), np.uint32(index))
+        return jax.device_put(value, like.sharding)
+    if weight.fan_in is None:
+        return from_host(np.ones(like.shape), like)
+    return from_host(np.random.default_rng([seed, index]).standard_normal(like.shape) / math.sqrt(weight.fan_in), like)
 
 
 def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+    if like.size <= MADE_ON_THE_HOST:
+        return from_host(np.zeros(like.shape, like.dtype), like)
     zeros = jnp.zeros(like.shape, like.dtype, device=like.sharding.with_memory_kind("device"))
     return jax.device_put(zeros, like.sharding)

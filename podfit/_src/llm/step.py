@@ -80,10 +80,11 @@ def _trace_init(layout: Layout, abstract: State) -> jax.stages.Traced:
     weights = layout.plan.model.all_weights()
     in_all = max(weights, key=lambda weight: math.prod(weight.shape))
     on_one = max(weights, key=lambda weight: math.prod(layout.sharding(weight.axes).shard_shape(weight.shape)))
+    impl, dtype = state_lib.generator(layout.plan), layout.plan.settings.weight_dtype
     largest = list(dict.fromkeys([in_all, on_one]))
 
     def init(params: Any, seed: jax.Array) -> list[jax.Array]:
-        return [state_lib.first_value(layout.plan, weight, seed, seed) for weight in largest]
+        return [state_lib.first_value(impl, dtype, weight, seed, seed) for weight in largest]
 
     seed = jax.ShapeDtypeStruct((), jnp.uint32, sharding=layout.sharding())
     shardings = [layout.sharding(weight.axes) for weight in largest]

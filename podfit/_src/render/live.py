@@ -1,11 +1,12 @@
 """Shows a check as it goes: the stage on standard error, the report on standard output."""
 
+import os
 import re
 import time
 from types import TracebackType
 from typing import Self
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
@@ -17,8 +18,14 @@ from podfit._src.report import Report
 _WIDTH_OF_A_FILE = 120
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """After `| head`, go on to the verdict's own status. Rich would exit with 1, which here means "no"."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def console(*, stderr: bool = False) -> Console:
-    screen = Console(stderr=stderr, highlight=False)
+    screen = _Console(stderr=stderr, highlight=False)
     if not screen.is_terminal:
         screen.width = max(screen.width, _WIDTH_OF_A_FILE)
     return screen
@@ -28,14 +35,27 @@ def show(screen: Console, content: RenderableType) -> None:
     """Print without the spaces that tables pad their lines with, which would end up in logs and pastes."""
     with screen.capture() as captured:
         screen.print(content)
-    print(re.sub(r"(?m) +$", "", captured.get()), end="", file=screen.file, flush=True)
+    write(screen, re.sub(r"(?m) +$", "", captured.get()))
+
+
+def write(screen: Console, text: str) -> None:
+    try:
+        print(text, end="", file=screen.file, flush=True)
+    except BrokenPipeError:
+        screen.on_broken_pipe()
+
+
+def print_notices(screen: Console, notices: list[str]) -> None:
+    for notice in notices:
+        screen.print(Text.assemble(("notice: ", "yellow"), terminal.plain(notice)), soft_wrap=True)
 
 
 class Display(Observer):
     def __init__(self, *, show_report: bool, verbose: bool) -> None:
         self._out, self._err = console(), console(stderr=True)
         self._out.quiet, self._verbose = not show_report, verbose
-        self._started, self._stage, self._shown = time.monotonic(), "starting", False
+        self._started, self._stage = time.monotonic(), "starting"
+        self._shown: Report | None = None
         self._spinner = Spinner("dots")
         self._live = Live(get_renderable=self._progress, console=self._err, transient=True, redirect_stdout=False)
 
@@ -58,9 +78,9 @@ class Display(Observer):
 
     def within_limit(self, report: Report) -> None:
         self._live.stop()
-        show(self._out, terminal.screen(report, pending=True))
+        self.show(terminal.screen(report, pending=True))
         self._out.print()
-        self._shown = True
+        self._shown = report
         self.__enter__()
 
     def log(self, text: str) -> None:
@@ -68,13 +88,17 @@ class Display(Observer):
             self._err.print(terminal.plain(text.rstrip()), soft_wrap=True)
 
     def notices(self, notices: list[str]) -> None:
-        for notice in notices:
-            self._err.print(Text.assemble(("notice: ", "yellow"), terminal.plain(notice)), soft_wrap=True)
+        print_notices(self._err, notices)
+
+    def show(self, content: RenderableType) -> None:
+        show(self._out, content)
 
     def result(self, report: Report, objections: list[str]) -> None:
-        if self._shown and report.stage == "full":
+        if self._shown and report.verdict == self._shown.verdict:
+            if late := [finding for finding in report.findings if finding not in self._shown.findings]:
+                self.show(Group(*terminal.finding_section(late)[1:], Text()))
             self._out.print(terminal.headline(report).append("; compiled, not run"), soft_wrap=True)
         else:
-            show(self._out, terminal.screen(report))
+            self.show(terminal.screen(report))
         for objection in objections:
             (self._err if self._out.quiet else self._out).print(terminal.plain(objection, "bold red"), soft_wrap=True)

@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from podfit._src.report import Memory, Report
+from podfit._src.report import Finding, Memory, Report
 from podfit._src.sizes import format_bytes
 
 _BUFFER_ROWS = 6
@@ -51,22 +51,25 @@ def screen(report: Report, *, pending: bool = False) -> RenderableType:
     parts: list[RenderableType] = [headline(report, pending=pending), _facts(report, pending)]
     if report.memory:
         title = "Arguments" if report.stage == "arguments" else "Memory at the peak"
-        parts += [*_section(title, _roles(report.memory)), *_section("Largest buffers", _buffers(report.memory))]
-    if report.findings:
-        parts += _section("Findings", _labelled((finding.code, finding.message) for finding in report.findings))
+        parts += [*section(title, _roles(report.memory)), *section("Largest buffers", _buffers(report.memory))]
+    parts += finding_section(report.findings)
     if report.advice:
-        parts += _section("Try next", _labelled(("-", step) for step in report.advice))
+        parts += section("Try next", labelled(("-", step) for step in report.advice))
     notes = [note for note in report.notes if not (pending and "ended early" in note)]
     if notes:
         parts += [Text(), *(plain(note, "dim") for note in notes)]
     return Group(*parts)
 
 
-def _section(title: str, body: RenderableType) -> list[RenderableType]:
+def section(title: str, body: RenderableType) -> list[RenderableType]:
     return [Text(), Text(title, "bold"), Padding(body, (0, 0, 0, 2), expand=False)]
 
 
-def _labelled(rows: Iterable[tuple[str, str]], style: str = "yellow") -> Table:
+def finding_section(findings: list[Finding]) -> list[RenderableType]:
+    return section("Findings", labelled((finding.code, finding.message) for finding in findings)) if findings else []
+
+
+def labelled(rows: Iterable[tuple[str, str]], style: str = "yellow") -> Table:
     table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 1))
     for label, text in rows:
         table.add_row(plain(label, style), plain(text))
@@ -74,7 +77,7 @@ def _labelled(rows: Iterable[tuple[str, str]], style: str = "yellow") -> Table:
 
 
 def _facts(report: Report, pending: bool) -> RenderableType:
-    return Padding(_labelled(_fact_rows(report, pending), "dim"), (0, 0, 0, 2), expand=False)
+    return Padding(labelled(_fact_rows(report, pending), "dim"), (0, 0, 0, 2), expand=False)
 
 
 def _fact_rows(report: Report, pending: bool) -> Iterator[tuple[str, str]]:
@@ -139,18 +142,13 @@ def _roles(memory: Memory) -> Table:
 
 def _buffers(memory: Memory) -> Table:
     groups = collections.Counter((b.bytes, b.name, b.shape, b.source) for b in memory.buffers)
-    columns = (
-        Column(justify="right", no_wrap=True),
-        Column(overflow="fold"),
-        Column(no_wrap=True),
-        Column(overflow="fold"),
-    )
+    columns = (Column(justify="right", no_wrap=True), Column(overflow="fold"), Column(no_wrap=True))
     table = Table.grid(*columns, padding=(0, 2))
     for (size, name, shape, source), count in sorted(groups.items(), key=lambda row: -row[0][0] * row[1])[
         :_BUFFER_ROWS
     ]:
         amount = format_bytes(size) if count == 1 else f"{count} × {format_bytes(size)}"
-        table.add_row(amount, plain(name), plain(shape, "cyan"), plain(_short(source or ""), "dim"))
+        table.add_row(amount, plain(name), plain(shape, "cyan"), *[plain(_short(source), "dim")] if source else [])
     return table
 
 

@@ -104,8 +104,11 @@ class Architecture:
         """The parameter tree. Layers are stacked, whether they are scanned or unrolled."""
         return {**self.outer_weights(), "layers": self._stacked()}
 
+    def named_weights(self) -> dict[str, Weight]:
+        return self.outer_weights() | {f"layers/{name}": weight for name, weight in self._stacked().items()}
+
     def all_weights(self) -> list[Weight]:
-        return [*self.outer_weights().values(), *self._stacked().values()]
+        return list(self.named_weights().values())
 
     @property
     def parameters(self) -> int:

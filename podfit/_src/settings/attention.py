@@ -4,7 +4,7 @@ from typing import Literal
 
 from podfit._src.errors import Faults
 from podfit._src.settings.schema import Settings
-from podfit._src.targets.target import Platform
+from podfit._src.targets.target import Target
 
 Kernel = Literal["dot_product", "pallas_flash", "splash", "cudnn"]
 
@@ -12,9 +12,10 @@ SPLASH_LANES = 128
 FLASH_MIN_BLOCK = 16
 
 
-def kernel(settings: Settings, platform: Platform, faults: Faults, notices: list[str]) -> Kernel:
+def kernel(settings: Settings, target: Target, faults: Faults, notices: list[str]) -> Kernel:
+    platform = target.platform
     if settings.attention.startswith("cudnn"):
-        faults += [f"attention={settings.attention} needs {need}." for need in _cudnn_needs(settings, platform)]
+        faults += [f"attention={settings.attention} needs {need}." for need in _cudnn_needs(settings, target)]
         return "cudnn"
     if settings.attention == "dot_product" or (settings.attention == "autoselected" and platform == "cpu"):
         return "dot_product"
@@ -55,10 +56,12 @@ def _flash_needs(settings: Settings) -> list[str]:
     return needs
 
 
-def _cudnn_needs(settings: Settings, platform: Platform) -> list[str]:
+def _cudnn_needs(settings: Settings, target: Target) -> list[str]:
+    platform, widest = target.platform, 128 if target.card and target.card.capability < 9 else 256
     needs = {
         f"a GPU target, not a {platform.upper()}; use attention=flash": platform != "gpu",
         "dtype=bfloat16 or float16, not float32": settings.dtype == "float32",
         f"a head_dim that is a multiple of 8, not {settings.head_dim}": settings.head_dim % 8 != 0,
+        f"a head_dim of at most {widest} on this GPU, not {settings.head_dim}": settings.head_dim > widest,
     }
     return [need for need, unmet in needs.items() if unmet]

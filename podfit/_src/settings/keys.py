@@ -22,8 +22,8 @@ _NOT_YET = """num_experts num_experts_per_tok base_moe_mlp_dim sparse_matmul meg
     use_ring_of_experts shard_exp_on_fsdp fsdp_shard_on_exp moe_mlpw* mla_q mla_kv *_wa_proj quantization
     [di]c[ni]_fsdp_transpose_parallelism [di]c[ni]_context_parallelism [di]c[ni]_expert_parallelism
     [di]c[ni]_pipeline_parallelism num_pipeline_microbatches num_layers_per_pipeline_stage
-    context_parallel_strategy custom_mesh_and_rule shard_mode sharding_tolerance shard_optimizer_over_data
-    debug_sharding opt_type muon_* lora.* trainable_parameters_mask compiled_trainstep_file dump_hlo* dump_jaxpr*"""
+    context_parallel_strategy custom_mesh_and_rule shard_mode shard_optimizer_over_data
+    debug_sharding opt_type muon_* lora.* trainable_parameters_mask"""
 
 # Keys that MaxText knows and its list of defaults leaves out.
 _UNLISTED_DEFAULTS = {"fsdp_shard_on_exp": False, "lora.enable_lora": False, "lora.lora_rank": 0}
@@ -72,11 +72,13 @@ def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def honoured(values: Mapping[str, Any], faults: Faults, notices: list[str]) -> dict[str, Any]:
+def honoured(values: Mapping[str, Any], faults: Faults, notices: list[str], *, training: bool) -> dict[str, Any]:
     """The keys that podfit acts on. Every other key is a fault, a notice, or at MaxText's default."""
     without_effect, kernel_choices = [], []
     for key, value in values.items():
-        if key in Settings.model_fields or at_default(key, value):
+        if at_default(key, value) or (
+            key in Settings.model_fields and (training or not _matches(key, _WITHOUT_EFFECT))
+        ):
             continue
         if _matches(key, _WITHOUT_EFFECT):
             without_effect.append(key)

@@ -24,6 +24,12 @@ class Traits:
     sliding_window: int | None = None
     scale_tied_logits: bool = True
 
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Traits":
+        scaling = saved.get("rope_scaling")
+        fields: dict[str, Any] = {**saved, "rope_scaling": scaling and RopeScaling(**scaling)}
+        return cls(**fields)
+
 
 @dataclasses.dataclass(frozen=True)
 class Record:
@@ -93,6 +99,8 @@ MODELS = {
     "qwen3-14b": dense(5120, 17_408, 40, 40, 8, **_QWEN3),
     "qwen3-32b": dense(5120, 25_600, 64, 64, 8, **_QWEN3),
 }
+
+RECORD_KEYS = tuple(MODELS["llama2-7b"].settings)
 
 # MaxText's other names for the same shapes.
 ALIASES = {f"qwen3-{size}-base": f"qwen3-{size}" for size in ("1.7b", "4b", "8b", "14b")} | {

@@ -1,7 +1,10 @@
 """The built-in model's settings, worked out for one target and checked against each other."""
 
 import dataclasses
+import json
+import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from podfit._src.errors import Faults
 from podfit._src.settings import attention, mesh, remat, rules
@@ -9,8 +12,28 @@ from podfit._src.settings.architecture import Architecture, Axes
 from podfit._src.settings.mesh import Split
 from podfit._src.settings.models import Traits
 from podfit._src.settings.rules import Spec
-from podfit._src.settings.schema import Rules, Settings
+from podfit._src.settings.schema import CompileSettings, Rules, RunSettings, Settings
 from podfit._src.targets.target import Platform, Target
+
+_NOT_SAVED = (
+    "dump_",
+    "compiled_",
+    "run_name",
+    "base_output",
+    "dataset_",
+    "tokenizer_",
+    "load_",
+    "metrics_",
+    "jax_",
+    "skip_",
+)
+_NOT_SHAPING = (
+    "model_name",
+    "global_batch_size",
+    "override_model_config",
+    "override_logical_axis_rules",
+    "sharding_tolerance",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +50,31 @@ class Plan:
 
     def spec(self, axes: Axes) -> Spec:
         return rules.spec(axes, self.rules, self.mesh.sizes)
+
+    def saved_settings(self) -> dict[str, Any]:
+        """What an artifact keeps: all that was set, but for the places of this run's files."""
+        places = {key for key in Settings.model_fields if key.startswith(_NOT_SAVED)}
+        saved = self.settings.model_dump(mode="json", exclude_unset=True, exclude=places)
+        return saved | (
+            {"logical_axis_rules": json.loads(json.dumps(self.rules))} if "logical_axis_rules" in saved else {}
+        )
+
+    def identity(self) -> dict[str, Any]:
+        """All that shapes the executable, as JSON. Settings that can say one thing in two ways are worked out."""
+        shaping = Settings.model_fields.keys() - RunSettings.model_fields.keys() - CompileSettings.model_fields.keys()
+        fields = self.settings.model_dump(
+            include=shaping - set(_NOT_SHAPING) | {"compile_xla_flags", "compiler_options"}
+        )
+        for link, sizes in (("ici", self.mesh.ici), ("dcn", self.mesh.dcn)):
+            fields |= {f"{link}_{axis}_parallelism": size for axis, size in sizes.items()}
+        fields |= dataclasses.asdict(self.model.traits) | {
+            "per_device_batch_size": self.microbatch / math.prod(self.mesh.sizes.values()),
+            "gradient_accumulation_steps": self.accumulation,
+            "attention": self.attention,
+            "logical_axis_rules": self.rules,
+            "mu_dtype": self.settings.mu_dtype or self.settings.weight_dtype,
+        }
+        return json.loads(json.dumps(fields))
 
     def input_spec(self, sizes: Mapping[str, int]) -> Spec:
         """How the tokens of one pass arrive."""
@@ -57,7 +105,7 @@ def make(
         microbatch=microbatch,
         accumulation=accumulation,
         kept=remat.kept(settings, faults, notices),
-        attention=attention.kernel(settings, target.platform, faults, notices),
+        attention=attention.kernel(settings, target, faults, notices),
     )
     plan.model.check(faults)
     _check_settings(settings, target, faults)
@@ -70,7 +118,24 @@ def make(
             *mesh_faults,
             f"The nearest valid meshes:{lines}" if lines else f"No mesh over {target.name} divides these sizes.",
         ]
+    elif settings.sharding_tolerance is not None:
+        _check_replication(plan, settings.sharding_tolerance, faults)
     return plan
+
+
+def _check_replication(plan: Plan, tolerance: float, faults: Faults) -> None:
+    sizes = plan.mesh.sizes
+    ways = sizes["fsdp"] * sizes["tensor"]
+    excess = {}
+    for name, weight in plan.model.named_weights().items():
+        split = math.prod(sizes[axis] for axes in plan.spec(weight.axes) for axis in axes)
+        excess[name] = math.prod(weight.shape) * (ways / split - 1) / plan.model.parameters
+    if sum(excess.values()) > tolerance:
+        names = [name for name in sorted(excess, key=lambda name: -excess[name]) if excess[name] > 0]
+        faults.append(
+            f"sharding_tolerance={tolerance:g}: a device holds {sum(excess.values()):.1%} more parameters than an even "
+            f"split over {ways} would give. Not fully sharded: {', '.join(names)}."
+        )
 
 
 def _batch(settings: Settings, devices: int, faults: Faults) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from podfit._src.errors import Faults, PodfitError, did_you_mean
 from podfit._src.settings import keys, rules, schema, text
-from podfit._src.settings.models import ALIASES, MODELS, Record, Traits
+from podfit._src.settings.models import ALIASES, MODELS, RECORD_KEYS, Record, Traits
 from podfit._src.settings.schema import CompileSettings, Rules, Settings
 from podfit._src.settings.sources import Given
 
@@ -24,22 +24,39 @@ class ModelSettings:
     faulty: set[str]  # keys that stand at their defaults because their values were wrong
 
 
-def for_model(given: Given, variables: Mapping[str, Any], faults: Faults, notices: list[str]) -> ModelSettings:
+def for_model(
+    given: Given,
+    variables: Mapping[str, Any],
+    faults: Faults,
+    notices: list[str],
+    *,
+    training: bool = False,
+    saved: Record | None = None,
+) -> ModelSettings:
+    """`saved` holds an artifact's settings, which take the place of the defaults and of its model's record."""
     file = keys.flatten(given.file)
     command = _with_variables(keys.flatten(given.command), variables, faults, notices)
-    values = keys.honoured(file | command, faults, notices)
+    values = keys.honoured(file | command, faults, notices, training=training)
     # A copied base.yml sets every key. At its default, a key is no choice of the user's.
     values = {key: value for key, value in values.items() if key in command or not keys.at_default(key, value)}
 
     record, faulty = Record({}), {"model_name"}
     with faults.gathering():
-        record, faulty = find_model(str(values.get("model_name") or "default")), set()
+        name = str(values.get("model_name") or (saved and saved.settings.get("model_name")) or "default")
+        if saved and name == saved.settings.get("model_name", "default"):
+            sizes = {key: saved.settings[key] for key in RECORD_KEYS if key in saved.settings and name != "default"}
+            record = Record(sizes, saved.traits)
+        else:
+            record = find_model(name)
+        faulty = set()
     differing = [key for key, value in record.settings.items() if text.typed(values.get(key, value)) != value]
     if lost := [key for key in differing if key not in command]:
         notices.append(f"{', '.join(lost)}: the model's own value replaces the file's. Set it on the command line.")
     values |= {key: value for key, value in record.settings.items() if key not in command}
 
-    settings, wrong = _validate(Settings, values, file, faults)
+    if saved:
+        file = {**saved.settings, **file}
+    settings, wrong = _validate(Settings, {**(saved.settings if saved else {}), **values}, file, faults)
     if not settings.override_model_config and (changed := [key for key in differing if key in command]):
         notices.append(f"{', '.join(changed)}: changes the model. MaxText also wants override_model_config=true.")
     return ModelSettings(settings, record.traits, _axis_rules(settings, file, command, faults), faulty | wrong)

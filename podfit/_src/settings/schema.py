@@ -27,6 +27,7 @@ Count = Annotated[int, BeforeValidator(_number), Field(ge=1, lt=2**31)]
 Amount = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, BeforeValidator(_number), Field(gt=0, lt=2**31)]
 Share = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1)]
+Seed = Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**32)]
 Parallelism = Annotated[int, BeforeValidator(_number), Field(ge=-1, lt=2**31)]
 Bytes = Annotated[ByteSize, BeforeValidator(_number), Field(gt=0)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
@@ -35,6 +36,8 @@ Place = Literal["remat", "device", "offload"]
 Rules = tuple[tuple[str, Names], ...]
 
 MAX_LAYERS = 1024
+# For all others an empty value or `None` means "not set".
+_EMPTY_HAS_A_MEANING = ("remat_policy", "jax_cache_dir")
 
 
 class CompileSettings(BaseModel):
@@ -48,12 +51,63 @@ class CompileSettings(BaseModel):
     compiler_options: dict[str, bool | int | float | str] = Field(default_factory=dict)
     memory_limit: Bytes | None = None
     host_memory_limit: Bytes | None = None
+    compiled_trainstep_file: str = ""
+
+    dump_hlo: bool = False
+    dump_hlo_local_dir: str = "/tmp/xla_dump/"
+    dump_hlo_gcs_dir: str = ""
+    dump_hlo_local_module_name: str = ""
+    dump_hlo_module_name: str = ""
+    dump_hlo_delete_local_after: bool = True
+    dump_hlo_upload_all: bool = False
+    dump_hlo_xla_flags: str = ""
+    dump_jaxpr: bool = False
+    dump_jaxpr_local_dir: str = "/tmp/jaxpr_dump/"
+    dump_jaxpr_gcs_dir: str = ""
+    dump_jaxpr_delete_local_after: bool = True
 
 
-class Settings(CompileSettings):
-    """Everything about the built-in model."""
+class RunSettings(BaseModel):
+    """What `train` uses beside the step. None changes the executable, and `check` opens no file that they name."""
+
+    model_config = CompileSettings.model_config
+
+    learning_rate: Amount = 3e-5
+    warmup_steps_fraction: Share = 0.1
+    learning_rate_final_fraction: Amount = 0.1
+    learning_rate_schedule_steps: Annotated[Int, Field(ge=-1)] = -1
+    steps: Annotated[Int, Field(ge=-1)] = 150_001
+    adam_b1: Share = 0.9
+    adam_b2: Share = 0.95
+    adam_eps: Amount = 1e-8
+    adam_weight_decay: Amount = 0.1
+    gradient_clipping_threshold: Amount = 1
+    init_weights_seed: Seed = 0
+    data_shuffle_seed: Seed = 0
 
     hardware: Literal["gpu", "gpu_multiprocess", "cpu"] | None = None
+    run_name: str = ""
+    base_output_directory: str = ""
+    dataset_type: str = "synthetic"
+    dataset_path: str = ""
+    tokenizer_path: str = ""
+    load_parameters_path: str = ""
+    enable_checkpointing: bool = True
+    checkpoint_period: Count = 10_000
+    metrics_file: str = ""
+    train_data_columns: Names = ("text",)
+    jax_cache_dir: str | None = "~/jax_cache"
+    skip_jax_distributed_system: bool = False
+
+    @property
+    def run_directory(self) -> str:
+        return f"{self.base_output_directory.rstrip('/')}/{self.run_name or 'default'}"
+
+
+class Settings(CompileSettings, RunSettings):
+    """Everything about the built-in model."""
+
+    dump_hlo_local_module_name: str = "jit_train_step"
 
     model_name: str = "default"
     override_model_config: bool = False
@@ -107,6 +161,7 @@ class Settings(CompileSettings):
     mesh_axes: Names = ("data", "fsdp", "tensor")
     logical_axis_rules: Rules | None = None
     override_logical_axis_rules: bool = False
+    sharding_tolerance: Amount | None = None
     data_sharding: tuple[Names, ...] | None = None
 
     remat_policy: str = "full"
@@ -124,37 +179,13 @@ class Settings(CompileSettings):
     optimizer_memory_host_offload: bool = False
     parameter_memory_host_offload: bool = False
 
-    learning_rate: Amount = 3e-5
-    warmup_steps_fraction: Share = 0.1
-    learning_rate_final_fraction: Amount = 0.1
-    learning_rate_schedule_steps: Annotated[Int, Field(ge=-1)] = -1
-    steps: Annotated[Int, Field(ge=-1)] = 150_001
-    adam_b1: Share = 0.9
-    adam_b2: Share = 0.95
-    adam_eps: Amount = 1e-8
-    adam_weight_decay: Amount = 0.1
-    gradient_clipping_threshold: Amount = 1
-
-    # These describe a run. `check` takes them and opens no data, tokenizer or checkpoint.
-    run_name: str = ""
-    base_output_directory: str = ""
-    dataset_type: str = "synthetic"
-    dataset_path: str = ""
-    tokenizer_path: str = ""
-    load_parameters_path: str = ""
-    enable_checkpointing: bool = True
-    checkpoint_period: Int = 10_000
-    jax_cache_dir: str = ""
-    skip_jax_distributed_system: bool = False
-
 
 Schema = TypeVar("Schema", bound=CompileSettings)
 
 
 def validate(schema: type[Schema], values: Mapping[str, Any], faults: Faults) -> tuple[Schema, set[str]]:
     """The settings, and the keys that were at fault. Those keep their defaults, so that checking can go on."""
-    # An empty value means "not set", but for a policy, where `none` is a name.
-    given = {key: value for key, value in values.items() if key == "remat_policy" or not _is_empty(value)}
+    given = {key: value for key, value in values.items() if key in _EMPTY_HAS_A_MEANING or not _is_empty(value)}
     try:
         return schema.model_validate(given), set()
     except ValidationError as error:

@@ -1,6 +1,7 @@
 """The worker's one task: lower a job's steps, then compile them with dumping on."""
 
 import contextlib
+import dataclasses
 import faulthandler
 import gc
 import os
@@ -14,8 +15,8 @@ from pathlib import Path
 
 import jax
 
-from podfit._src import options, versions
-from podfit._src.backends import xla
+from podfit._src import versions
+from podfit._src.backends import gpu, jax_private, reuse, tpu, xla
 from podfit._src.errors import PodfitError
 from podfit._src.program import Program
 from podfit._src.targets.limits import FRACTION_VARIABLES
@@ -23,8 +24,7 @@ from podfit._src.worker import protocol, user_program
 
 Send = Callable[[protocol.Event], None]
 
-_COMPILES_AT_ONCE = 2
-_UNSAFE_RBG = "--xla_tpu_spmd_rng_bit_generator_unsafe=true"
+_COMPILES_AT_ONCE = 4
 
 
 def main(descriptor: int, folder: Path) -> None:
@@ -55,31 +55,33 @@ def _run(job: protocol.Job, folder: Path, send: Send) -> None:
     for name, value in job.jax_settings.items():
         if jax.config.values.get(name, value) != value:
             jax.config.update(name, value)
-    backend = xla.Backend(job.target)
+    if job.verify:
+        return send(_verify(job, job.verify, send))
+    backend = xla.Backend(job.target, job.options, may_tune=job.save)
     lowerings = _lower(job, backend, send)
+    # A built-in model's second step stands for its initialisation, and is only there to be measured.
+    to_save = range(len(lowerings) if isinstance(job.source, Program) else 1) if job.save else range(0)
+    if to_save:
+        from podfit._src.backends import saving
 
-    flags = options.from_environment(backend.environment, job.target.platform)
-    in_force = {
-        lowering.step.name: lowering.defaults | flags | lowering.own_options | job.options for lowering in lowerings
-    }
+        for index in to_save:
+            saving.refuse_what_would_fail(lowerings[index], lacks_gpu=backend.lacks_gpu)
+    for lowering in lowerings if job.dump_jaxpr else ():
+        xla.write_jaxpr(lowering.lowered, lowering.step.name, protocol.jaxpr_folder(folder))
+
+    steps, in_force = tuple(each.step for each in lowerings), {each.step.name: each.options for each in lowerings}
     variables = {name: backend.environment[name] for name in FRACTION_VARIABLES if name in backend.environment}
-    send(
-        protocol.Lowered(
-            tuple(lowering.step for lowering in lowerings), in_force, variables, backend.libtpu_limit_bytes
-        )
-    )
+    send(protocol.Lowered(steps, in_force, variables, backend.libtpu_limit_bytes))
     if not job.target.attached and versions.missing_compiler(job.target.platform):
         return
 
     def compile_step(index: int) -> None:
         lowering = lowerings[index]
-        # The compiler reads the flags, and JAX the options of `jax.jit`, by themselves.
-        ours = {
-            name: chosen.value for name, chosen in in_force[lowering.step.name].items() if chosen.source == "podfit"
-        }
-        ours |= {name: chosen.value for name, chosen in job.options.items()}
         try:
-            send(protocol.Compiled(index, backend.compile(lowering, ours, protocol.dump_folder(folder, index))))
+            compiled = backend.compile(lowering, protocol.dump_folder(folder, index))
+            saved = _saved(backend, lowering, compiled) if index in to_save else None
+            recompiles = tuple(reuse.recompiles(lowering.lowered, compiled))
+            send(protocol.Compiled(index, backend.executable_bytes(compiled), recompiles, saved))
         except Exception as error:
             send(_failure(error, index))
 
@@ -88,18 +90,53 @@ def _run(job: protocol.Job, folder: Path, send: Send) -> None:
         pool.map(compile_step, range(len(lowerings)))
 
 
+def _saved(backend: xla.Backend, lowering: xla.Lowering, compiled: jax.stages.Compiled) -> protocol.Saved:
+    from podfit._src.artifact import machine
+    from podfit._src.backends import saving
+
+    tuned = not backend.lacks_gpu or gpu.has_saved_tuning(lowering.options)
+    autotuned = tuned if backend.target.platform == "gpu" else None
+    return protocol.Saved(*saving.save(lowering, compiled), machine.describe(jax.devices()), autotuned)
+
+
+def _verify(job: protocol.Job, path: Path, send: Send) -> protocol.Verified:
+    from podfit._src.artifact import container
+    from podfit._src.backends import loading
+    from podfit._src.worker import verify
+
+    artifact, target = container.read(str(path)), job.target
+    if not target.attached and not jax_private.has_attached(target.platform):
+        return protocol.Verified(ran=False, obstacle=f"No {target.platform.upper()} is attached: compiled, not run.")
+    backend = xla.Backend(
+        dataclasses.replace(target, attached=target.platform != "cpu" or target.attached), job.options
+    )
+    if not isinstance(job.source, Program):
+        tpu.allow_unsafe_rbg()
+    if found := loading.obstacles(artifact, artifact.manifest.steps[0]):
+        return protocol.Verified(ran=False, obstacle=f"Compiled, not run: {found[0]}")
+    lowerings = _lower(job, backend, send)
+    backend.start_compiler()
+    for step, lowering in zip(artifact.manifest.steps, lowerings, strict=False):
+        if paths := verify.disagreements(artifact, step, backend.compile(lowering, None)):
+            return protocol.Verified(
+                ran=True, failure=f"{step.name} differs from a fresh compile in {', '.join(paths[:5])}."
+            )
+    return protocol.Verified(ran=True)
+
+
 def _lower(job: protocol.Job, backend: xla.Backend, send: Send) -> list[xla.Lowering]:
     send(protocol.Progress("tracing"))
     blame: contextlib.AbstractContextManager[None]
     if isinstance(job.source, Program):
         steps, home = user_program.build(job.source)
+        backend.check_environment()
         blame = user_program.blame(job.source, home)
     else:
         from podfit._src.llm import step as llm
 
         gc.disable()  # our own tracing makes no large cycles, and collecting takes a tenth of its time
         if job.target.platform == "tpu":
-            os.environ["LIBTPU_INIT_ARGS"] = f"{_UNSAFE_RBG} {os.environ.get('LIBTPU_INIT_ARGS', '')}"
+            tpu.allow_unsafe_rbg()
         steps, home = dict(llm.build(jax.devices(), job.source)), str(Path(llm.__file__).parent)
         blame = contextlib.nullcontext()
     send(protocol.Progress("lowering"))

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from podfit._src.options import Options
-from podfit._src.program import Program, Step
+from podfit._src.program import Program, Remark, Step
 from podfit._src.targets.target import Target
 
 if TYPE_CHECKING:
+    from podfit._src.artifact.manifest import Machine, SavedStep
     from podfit._src.settings.plan import Plan
 
 
@@ -20,6 +21,9 @@ class Job:
     options: Options  # for this compile, over the environment's flags
     import_path: tuple[str, ...] = ()
     jax_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    save: bool = False  # send each executable back
+    dump_jaxpr: bool = False
+    verify: Path | None = None  # instead of all that, try this artifact
 
 
 class DescribeAttached:
@@ -43,6 +47,23 @@ class Lowered:
 class Compiled:
     step: int
     executable_bytes: int | None
+    recompiles: tuple[Remark, ...]
+    saved: "Saved | None" = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    step: "SavedStep"
+    blobs: list[bytes]
+    machine: "Machine"
+    autotuned: bool | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Verified:
+    ran: bool
+    obstacle: str = ""  # why it could not run here
+    failure: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +81,11 @@ class Failed:
     step: int | None = None
 
 
-Event = Progress | Lowered | Compiled | Refused | Failed | Target
+Event = Progress | Lowered | Compiled | Verified | Refused | Failed | Target
+
+
+def jaxpr_folder(folder: Path) -> Path:
+    return folder / "jaxprs"
 
 
 def dump_folder(folder: Path, step: int) -> Path:

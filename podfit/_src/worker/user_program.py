@@ -37,13 +37,18 @@ def build(program: Program) -> tuple[dict[str, Staged], str]:
     with blame(program, home):
         result = function(jax.devices(), **program.keywords)
     steps = result if isinstance(result, dict) and result else {program.name: result}
-    for step in steps.values():
-        if not isinstance(step, Staged):
-            raise PodfitError(
-                f"{program.label} returned {type(step).__name__}. It must return jax.jit(...).trace(...), "
-                "a jax.stages.Lowered, or a dict of those by name."
-            )
-    return {str(name): step for name, step in steps.items()}, home
+    return {str(name): _staged(program, step) for name, step in steps.items()}, home
+
+
+def _staged(program: Program, step: Any) -> Staged:
+    # Flax's and Equinox's jit return wrappers of their own.
+    for candidate in (step, getattr(step, "traced", None), getattr(step, "lowered", None)):
+        if isinstance(candidate, Staged):
+            return candidate
+    raise PodfitError(
+        f"{program.label} returned {type(step).__name__}. It must return jax.jit(...).trace(...), "
+        "a jax.stages.Lowered, or a dict of those by name."
+    )
 
 
 @contextmanager
@@ -62,6 +67,8 @@ def blame(program: Program, home: str) -> Iterator[None]:
             lines.append(f"  at {error.filename}:{error.lineno}: {(error.text or '').strip()}")
         lines += [f"  at {frame.filename}:{frame.lineno}, in {frame.name}: {frame.line}" for frame in frames[::-1][:5]]
         put_on_target = "batched_device_put()" in str(error) or f"invalid value: {stand_ins.MARK}" in str(error)
+        if "platform CPU" in str(error) and "incompatible devices" in str(error):
+            lines.append("Arrays and references that `build` computes are on the CPU. " + _SHAPES_ONLY)
         if put_on_target or isinstance(error, stand_ins.NotAttached):
             lines[0] = f"{program.label}: {_SHAPES_ONLY}"
         raise PodfitError("\n".join(lines)) from None

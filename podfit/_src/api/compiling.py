@@ -1,0 +1,92 @@
+"""`podfit compile`: a check that keeps its executable."""
+
+import dataclasses
+import json
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from podfit._src.api import answer, child
+from podfit._src.api.request import Request
+from podfit._src.artifact import container
+from podfit._src.artifact.manifest import Manifest, SavedModel
+from podfit._src.files import write_output
+from podfit._src.program import Program
+from podfit._src.report import Report
+from podfit._src.worker import protocol
+
+
+class Compilation(NamedTuple):
+    report: Report
+    manifest: Manifest | None = None  # None if nothing was written
+    file_bytes: int = 0
+    verification: protocol.Verified | None = None
+
+    def as_json(self, destination: str) -> dict[str, Any]:
+        """The report, with what was written."""
+        artifact = self.manifest and {
+            "path": destination,
+            "bytes": self.file_bytes,
+            "autotuned": self.manifest.autotuned,
+            "verified": self.verification and ("ran" if self.verification.ran else "opened"),
+            "steps": [
+                step.model_dump(include={"name", "fingerprint", "cost_analysis", "memory_analysis"})
+                for step in self.manifest.steps
+            ],
+        }
+        return self.report.model_dump(mode="json") | {"artifact": artifact}
+
+
+def compile_to(request: Request, destination: str, manner: answer.Manner, *, verify: bool) -> Compilation:
+    report, saved = answer.compile_and_keep(request, manner)
+    if report.verdict not in ("fits", "compiled"):
+        return Compilation(report)
+    manifest = _manifest(request, report, saved)
+    content = container.pack(manifest, [step.blobs for step in saved])
+    verification = _verify(request, content, manner) if verify else None
+    if verification and verification.failure:
+        failed = {"verdict": "no_answer", "reason": f"--verify failed, so nothing was written. {verification.failure}"}
+        return Compilation(report.model_copy(update=failed), verification=verification)
+    write_output(destination, content)
+    return Compilation(report, manifest, len(content), verification)
+
+
+def _manifest(request: Request, report: Report, saved: list[protocol.Saved]) -> Manifest:
+    source = request.source
+    settings: dict[str, Any]
+    if isinstance(source, Program):
+        settings, model = json.loads(json.dumps(source.keywords, default=repr)), None
+    else:
+        settings = source.saved_settings()
+        model = SavedModel(traits=dataclasses.asdict(source.model.traits), identity=source.identity())
+    return Manifest(
+        target=report.target,
+        machine=saved[0].machine,
+        settings=settings,
+        model=model,
+        autotuned=saved[0].autotuned,
+        steps=[step.step for step in saved],
+        report=report.model_copy(update={"notices": []}),
+    )
+
+
+def _verify(request: Request, content: bytes, manner: answer.Manner) -> protocol.Verified:
+    manner.observer.stage("verifying")
+    with tempfile.NamedTemporaryFile(prefix="podfit-") as draft:
+        draft.write(content)
+        draft.flush()
+        with child.spawn(dataclasses.replace(answer.job(request), verify=Path(draft.name))) as worker:
+            try:
+                while isinstance(event := worker.next_event(manner.timeout_seconds), protocol.Progress):
+                    pass
+            except EOFError:
+                event = protocol.Failed(worker.obituary())
+            manner.observer.log(worker.log())
+    match event:
+        case protocol.Verified():
+            return event
+        case protocol.Failed(message):
+            return protocol.Verified(ran=False, failure=message)
+        case protocol.Refused(faults):
+            return protocol.Verified(ran=False, failure=" ".join(faults))
+    return protocol.Verified(ran=False, failure=f"It timed out after {manner.timeout_seconds:g} s.")

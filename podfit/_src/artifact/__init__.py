@@ -1,0 +1,1 @@
+"""The saved executable: its file and its manifest. Imports no JAX, and unpickles nothing."""

@@ -1,0 +1,68 @@
+"""The artifact's file: three lines, the manifest, and the executables.
+
+podfit artifact 1
+sha256 <of everything after this line>
+manifest <its length in bytes>
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from podfit._src.artifact.manifest import FORMAT_VERSION, Blob, Manifest
+from podfit._src.errors import PodfitError
+from podfit._src.files import open_input
+from podfit._src.sizes import format_bytes
+
+MAX_BYTES = 16 * 2**30
+
+
+class Artifact(NamedTuple):
+    manifest: Manifest
+    payload: memoryview
+
+    def content(self, blob: Blob) -> bytes:
+        return bytes(self.payload[blob.offset : blob.offset + blob.bytes])
+
+
+def pack(manifest: Manifest, contents: Sequence[Sequence[bytes]]) -> bytes:
+    """`contents` holds the blobs of each of the manifest's steps."""
+    steps, offset = [], 0
+    for step, parts in zip(manifest.steps, contents, strict=True):
+        blobs = []
+        for part in parts:
+            blobs.append(Blob(offset=offset, bytes=len(part), sha256=hashlib.sha256(part).hexdigest()))
+            offset += len(part)
+        steps.append(step.model_copy(update={"blobs": blobs}))
+    text = json.dumps(manifest.model_copy(update={"steps": steps}).model_dump(mode="json")).encode()
+    body = b"".join([b"manifest %d\n" % len(text), text, *(part for parts in contents for part in parts)])
+    return b"podfit artifact %d\nsha256 %s\n%s" % (FORMAT_VERSION, hashlib.sha256(body).hexdigest().encode(), body)
+
+
+def read(source: str) -> Artifact:
+    """Nothing is parsed or returned until the checksum holds."""
+    with open_input(source) as file:
+        if not (version := re.fullmatch(rb"podfit artifact (\d+)\n", file.readline(32))):
+            raise PodfitError(f"{source} is not a podfit artifact. `podfit compile -o PATH` writes one.")
+        if not 1 <= int(version[1]) <= FORMAT_VERSION:
+            raise PodfitError(
+                f"{source} has format version {int(version[1])}, and this podfit reads up to {FORMAT_VERSION}. "
+                "Upgrade podfit."
+            )
+        checksum, start = file.readline(80), file.tell()
+        if file.seek(0, 2) > MAX_BYTES:
+            raise PodfitError(f"{source} is larger than the limit of {format_bytes(MAX_BYTES)}.")
+        file.seek(start)
+        body = file.read()
+    length = re.match(rb"manifest (\d+)\n", body)
+    if not length or checksum != b"sha256 %s\n" % hashlib.sha256(body).hexdigest().encode():
+        raise PodfitError(f"{source} is truncated or altered: its checksum does not hold. Copy or compile it again.")
+    end = length.end() + int(length[1])
+    try:
+        return Artifact(Manifest.model_validate(json.loads(body[length.end() : end])), memoryview(body)[end:])
+    except (ValueError, ValidationError, RecursionError) as error:
+        raise PodfitError(f"{source}: its manifest cannot be read: {str(error)[:300]}") from None

@@ -1,0 +1,61 @@
+"""Whether an executable from one machine can run on another."""
+
+import platform
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from podfit._src import versions
+from podfit._src.artifact.manifest import Machine
+
+# Instruction sets that a compiler may use. The rest of a CPU's flags say nothing about what code it runs.
+_INSTRUCTION_SETS = re.compile(
+    r"s?sse|avx|amx|fma|f16c|bmi|popcnt|movbe|gfni|vaes|asimd|sve|sme|bf16|i8mm|fphp|atomics"
+)
+_NOT_NEEDED_TO_RUN = ("podfit", "nvidia-cuda-nvcc")
+
+
+def describe(devices: Sequence[Any]) -> Machine:
+    """This machine, with JAX's `devices`."""
+    first = devices[0]
+    found = versions.compiler_versions(first.platform)
+    return Machine(
+        platform=first.platform,
+        device_kind=first.device_kind,
+        compute_capability=getattr(first, "compute_capability", None),
+        device_ids=[device.id for device in devices],
+        versions={name: version for name, version in found.items() if name not in _NOT_NEEDED_TO_RUN},
+        cpu=platform.machine(),
+        cpu_features=_cpu_features(),
+    )
+
+
+def differences(saved: Machine, here: Machine) -> list[str]:
+    """One message for each field that stands in the way, with both values."""
+    pairs: dict[str, tuple[object, object]] = {"platform": (saved.platform, here.platform)}
+    if saved.platform == here.platform == "gpu":  # one chip is sold under several names
+        pairs["compute capability"] = (saved.compute_capability, here.compute_capability)
+    elif saved.platform == here.platform:
+        pairs["device kind"] = (saved.device_kind, here.device_kind)
+    pairs["device count"] = (len(saved.device_ids), len(here.device_ids))
+    if len(saved.device_ids) == len(here.device_ids):
+        pairs["device ids"] = (sorted(saved.device_ids), sorted(here.device_ids))
+    for name, version in saved.versions.items():
+        pairs[name] = (version, versions.installed(name) or "none")
+    if saved.platform == "cpu":
+        pairs["CPU"] = (saved.cpu, here.cpu)
+    found = [
+        f"{field}: the artifact has {str(theirs)[:200]}, and this machine has {str(ours)[:200]}."
+        for field, (theirs, ours) in pairs.items()
+        if theirs != ours
+    ]
+    if saved.platform == "cpu" and (lacking := sorted(set(saved.cpu_features) - set(here.cpu_features))):
+        found.append(f"CPU features: the artifact may use {', '.join(lacking)}, which this machine lacks.")
+    return found
+
+
+def _cpu_features() -> list[str]:
+    info = Path("/proc/cpuinfo")
+    flags = re.search(r"^(?:flags|Features)\s*:(.*)", info.read_text() if info.exists() else "", re.MULTILINE)
+    return sorted(flag for flag in (flags[1].split() if flags else ()) if _INSTRUCTION_SETS.match(flag))

@@ -1,0 +1,119 @@
+"""What an artifact was built from and for."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from podfit._src.report import Option, Report, TargetInfo
+
+FORMAT_VERSION = 1
+
+Key = int | str
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="ignore", use_attribute_docstrings=True, defer_build=True)
+
+
+class Sharding(_Record):
+    """Over the step's devices, in their order."""
+
+    mesh: dict[str, int] | None = None
+    explicit_axes: list[str] = Field(default_factory=list)
+    spec: list[list[str]] | None = None
+    hlo: str | None = None
+    """XLA's own notation, where the compiler chose a split that the mesh has no names for."""
+    memory_kind: str | None = None
+
+    def __str__(self) -> str:
+        place = " on the host" if "host" in (self.memory_kind or "") else ""
+        if self.spec is None:
+            return f"{self.hlo}{place}"
+        if not any(self.spec):
+            return f"replicated{place}"
+        return f"[{', '.join('×'.join(axes) or '-' for axes in self.spec)}]{place}"
+
+
+class Leaf(_Record):
+    """One array that a step takes or gives."""
+
+    path: str
+    keys: list[Key]
+    """The same path as data. An argument's starts with its position or keyword."""
+    shape: list[int]
+    dtype: str
+    prng: str | None = None
+    """The generator, for a typed PRNG key."""
+    sharding: Sharding | None = None
+    """Null for an argument that the step never reads."""
+    donated: bool = False
+
+
+class Node(_Record):
+    """How to put results back into a tree, without any of the program's classes."""
+
+    kind: Literal["leaf", "none", "tuple", "list", "dict", "record", "like_argument"]
+    children: list[tuple[Key, "Node"]] = Field(default_factory=list)
+    argument: list[Key] | None = None
+    """The part of the arguments that has this part's structure."""
+
+
+class Blob(_Record):
+    """A range of the bytes that follow the manifest."""
+
+    offset: int
+    bytes: int
+    sha256: str
+
+
+class SavedStep(_Record):
+    name: str
+    fingerprint: str
+    """Of the lowered program, its target and its options. The same from any folder."""
+    device_order: list[int]
+    arguments: list[Leaf]
+    results: list[Leaf]
+    result_tree: Node
+    constants: list[Leaf] = Field(default_factory=list)
+    """Arrays that the program closes over, which newer JAX passes ahead of the arguments."""
+    takes_one_tuple: bool = False
+    options: dict[str, Option] = Field(default_factory=dict)
+    cost_analysis: dict[str, float] | None = None
+    """The compiler's. It counts a loop's body once, and there is none for an absent GPU."""
+    memory_analysis: dict[str, int] | None = None
+    blobs: list[Blob] = Field(default_factory=list)
+    """The executable, then each constant."""
+
+
+class Machine(_Record):
+    """What has to be the same where the artifact is loaded."""
+
+    platform: str
+    device_kind: str
+    compute_capability: str | None = None
+    device_ids: list[int]
+    versions: dict[str, str]
+    cpu: str
+    cpu_features: list[str]
+    """Of the machine that compiled. Only a CPU executable needs them."""
+
+
+class SavedModel(_Record):
+    """What lets `train` go on from the artifact alone."""
+
+    traits: dict[str, Any]
+    identity: dict[str, Any]
+    """Everything that shapes the step, as it was worked out."""
+
+
+class Manifest(_Record):
+    format_version: int = FORMAT_VERSION
+    target: TargetInfo
+    machine: Machine
+    settings: dict[str, Any]
+    """A built-in model's settings, or a program's keyword arguments."""
+    model: SavedModel | None = None
+    autotuned: bool | None = None
+    """Whether GPU kernels were chosen by timing them. Null on other platforms."""
+    steps: list[SavedStep]
+    report: Report

@@ -1,0 +1,133 @@
+"""A saved step, ready to call on the attached devices."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from podfit._src.artifact import machine
+from podfit._src.artifact.container import Artifact
+from podfit._src.artifact.manifest import Leaf, SavedStep
+from podfit._src.backends import jax_private, shardings, trees
+from podfit._src.errors import PodfitError
+from podfit._src.options import FLAG_VARIABLES
+from podfit._src.sizes import format_bytes
+
+_MOST_FAULTS = 20
+
+
+def obstacles(artifact: Artifact, step: SavedStep) -> list[str]:
+    """Why the step cannot run here."""
+    saved = artifact.manifest.machine
+    devices = jax.devices("cpu") if saved.platform == "cpu" else jax.devices()
+    found = machine.differences(saved, machine.describe(devices))
+    needed = artifact.manifest.report.steps.get(step.name, 0)
+    if not found and saved.platform != "cpu":
+        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        if limit and needed > limit:
+            found.append(f"memory: the step needs {format_bytes(needed)}, and JAX has {format_bytes(limit)} a device.")
+    return found
+
+
+class LoadedStep:
+    """Call it as the jitted function was called, without its static arguments.
+
+    Attributes:
+      arguments: The shape, dtype and sharding of each array that it takes, by path.
+    """
+
+    def __init__(self, artifact: Artifact, step: SavedStep) -> None:
+        if found := obstacles(artifact, step):
+            raise PodfitError(*found, "Compile it again for this machine, or run it on one that matches.")
+        by_id = {device.id: device for device in jax.devices(artifact.manifest.machine.platform)}
+        self._step, self._devices = step, [by_id[number] for number in step.device_order]
+        self._arguments = {tuple(leaf.keys): (leaf, self._abstract(leaf)) for leaf in step.arguments}
+        self._results = {tuple(leaf.keys): (leaf, self._abstract(leaf)) for leaf in step.results}
+        self.arguments: Mapping[str, jax.ShapeDtypeStruct] = {
+            leaf.path: like for leaf, like in self._arguments.values()
+        }
+        executable, *constants = map(artifact.content, step.blobs)
+        options = {
+            name: option.value
+            for name, option in step.options.items()
+            if option.source not in FLAG_VARIABLES and not name.startswith("xla_dump")
+        }
+        self._executable = jax_private.deserialize(executable, self._devices, options, step.takes_one_tuple)
+        self._constants = [self._constant(leaf, data) for leaf, data in zip(step.constants, constants, strict=True)]
+
+    def __repr__(self) -> str:
+        return f"<podfit step {self._step.name!r}: {len(self.arguments)} arrays in, {len(self._results)} out>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = trees.arguments(args, kwargs)
+        given = trees.leaves(call)
+        if faults := list(self._mismatches(given)):
+            more = [f"And {len(faults) - _MOST_FAULTS} more."] * (len(faults) > _MOST_FAULTS)
+            raise PodfitError(*faults[:_MOST_FAULTS], *more)
+        inputs = [_placed(given[keys], like) for keys, (leaf, like) in self._arguments.items() if leaf.sharding]
+        outputs = self._executable.execute_sharded([*self._constants, *inputs]).disassemble_into_single_device_arrays()
+        results = {
+            keys: _assembled(leaf, like, shards)
+            for (keys, (leaf, like)), shards in zip(self._results.items(), outputs, strict=True)
+        }
+        return trees.rebuild(self._step.result_tree, results, call)
+
+    def _abstract(self, leaf: Leaf) -> jax.ShapeDtypeStruct:
+        dtype = jax.eval_shape(lambda: jax.random.key(0, impl=leaf.prng)).dtype if leaf.prng else leaf.dtype
+        sharding = leaf.sharding and shardings.restore(leaf.sharding, self._devices)
+        return jax.ShapeDtypeStruct(
+            leaf.shape, jax.dtypes.float0 if "float0" in leaf.dtype else dtype, sharding=sharding
+        )
+
+    def _constant(self, leaf: Leaf, data: bytes) -> jax.Array:
+        like = self._abstract(leaf)
+        if leaf.prng:
+            raw = np.frombuffer(data, np.uint32).reshape(*leaf.shape, -1)
+            return _placed(jax.random.wrap_key_data(jax.numpy.asarray(raw), impl=leaf.prng), like)
+        return _placed(np.frombuffer(data, like.dtype).reshape(leaf.shape), like)
+
+    def _mismatches(self, given: Mapping[trees.Keys, Any]) -> Iterator[str]:
+        for keys in given.keys() - self._arguments.keys():
+            yield f"argument {'/'.join(map(str, keys))}: the step takes no such array."
+        for keys, (leaf, like) in self._arguments.items():
+            if keys in given:
+                yield from (f"{leaf.path}: {difference}." for difference in _differences(given[keys], like))
+            else:
+                yield f"{leaf.path}: the step takes {leaf.dtype}{leaf.shape}, and none was given."
+
+
+def _differences(value: Any, like: jax.ShapeDtypeStruct) -> Iterator[str]:
+    if isinstance(value, jax.core.Tracer) or not isinstance(value, jax.Array | np.ndarray | np.generic | int | float):
+        yield f"a loaded step takes arrays, and was given {type(value).__name__}"
+        return
+    if isinstance(value, jax.Array) and value.is_deleted():
+        yield "the array was deleted, or donated to an earlier call"
+        return
+    found = jax.typeof(value)
+    if found.shape != like.shape:
+        yield f"compiled for shape {list(like.shape)}, given {list(found.shape)}"
+    # A Python number takes any width of its kind, as it does in JAX.
+    flexible = type(value) in (int, float) and not jax_private.generator_name(like.dtype)
+    if (jax.numpy.result_type(value, like.dtype) if flexible else found.dtype) != like.dtype:
+        yield f"compiled for dtype {like.dtype}, given {found.dtype}"
+    rank = len(like.shape)
+    if not (like.sharding and isinstance(value, jax.Array) and value.committed and found.shape == like.shape):
+        return
+    if not value.sharding.is_equivalent_to(like.sharding, rank):
+        reordered = jax_private.device_order(value.sharding) != jax_private.device_order(like.sharding)
+        ours, theirs = (shardings.in_words(s, rank, with_order=reordered) for s in (like.sharding, value.sharding))
+        yield f"compiled for sharding {ours}, given {theirs}"
+
+
+def _placed(value: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """The array as the executable takes it. Values that are not yet committed to devices are put there."""
+    if not (isinstance(value, jax.Array) and value.committed):
+        value = jax.device_put(value if isinstance(value, jax.Array) else np.asarray(value, like.dtype), like.sharding)
+    return jax.random.key_data(value) if jax_private.generator_name(value.dtype) else value
+
+
+def _assembled(leaf: Leaf, like: jax.ShapeDtypeStruct, shards: list[jax.Array]) -> jax.Array:
+    if leaf.prng:
+        shards = [jax.random.wrap_key_data(shard, impl=leaf.prng) for shard in shards]
+    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards, dtype=like.dtype)

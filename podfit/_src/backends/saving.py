@@ -1,0 +1,88 @@
+"""A compiled step as a manifest entry and bytes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from podfit._src.artifact.manifest import Leaf, SavedStep
+from podfit._src.backends import fingerprints, gpu, jax_private, shardings, trees
+from podfit._src.backends.xla import Lowering
+from podfit._src.errors import PodfitError
+from podfit._src.report import Option
+
+
+def refuse_what_would_fail(lowering: Lowering, *, lacks_gpu: bool) -> None:
+    name = lowering.step.name
+    if lacks_gpu and gpu.traced_cudnn_attention():
+        raise PodfitError(
+            f"{name} uses cuDNN attention (__cudnn$fmhaSoftmax). Compiled with no GPU, that loads and then fails at "
+            "its first step, so no artifact is written. Use a Pallas kernel (attention=flash), or compile where one "
+            "such GPU is attached. `podfit check` still gives its memory."
+        )
+    if lowering.callback:
+        raise PodfitError(f"{name} uses {lowering.callback}, whose Python code an artifact cannot hold. Remove it.")
+    if jax_private.signature(lowering.lowered).has_references:
+        raise PodfitError(
+            f"{name} uses a jax.Ref from outside, which an artifact cannot hold. Pass and donate an array."
+        )
+
+
+def save(lowering: Lowering, compiled: jax.stages.Compiled) -> tuple[SavedStep, list[bytes]]:
+    lowered = lowering.lowered
+    signature, parts = jax_private.signature(lowered), jax_private.executable_parts(compiled)
+    call = trees.arguments(*lowered.args_info)
+    count = len(signature.constants)
+    placed = dict(zip(signature.kept, parts.in_shardings, strict=True))
+    arguments = [
+        _leaf(signature.names[index] or "/".join(map(str, keys)), keys, info, placed.get(index), donated=info.donated)
+        for index, (keys, info) in enumerate(trees.leaves(call).items(), count)
+    ]
+    results = [
+        _leaf(f"result{jax.tree_util.keystr(path)}", trees.keys_of(path), info, sharding)
+        for (path, info), sharding in zip(jax.tree.leaves_with_path(lowered.out_info), parts.out_shardings, strict=True)
+    ]
+    step = SavedStep(
+        name=lowering.step.name,
+        fingerprint=fingerprints.of_program(lowered, lowering.options),
+        device_order=parts.device_order,
+        arguments=arguments,
+        results=results,
+        result_tree=trees.describe_results(lowered.out_info, call),
+        constants=[
+            _leaf("constant", (i,), jax.typeof(value), placed[i]) for i, value in enumerate(signature.constants)
+        ],
+        takes_one_tuple=signature.takes_one_tuple,
+        options={name: Option(value=value, source=source) for name, (value, source) in lowering.options.items()},
+        cost_analysis=_cost(compiled),
+        memory_analysis=dict(_memory(compiled)) or None,
+    )
+    return step, [parts.serialize(), *(_raw(value).tobytes() for value in signature.constants)]
+
+
+def _leaf(path: str, keys: trees.Keys, like: Any, sharding: Any, *, donated: bool = False) -> Leaf:
+    return Leaf(
+        path=path,
+        keys=list(keys),
+        shape=list(like.shape),
+        dtype=str(like.dtype),
+        prng=jax_private.generator_name(like.dtype),
+        sharding=sharding and shardings.describe(sharding, len(like.shape)),
+        donated=donated,
+    )
+
+
+def _raw(value: Any) -> np.ndarray:
+    is_key = jax_private.generator_name(jax.typeof(value).dtype)
+    return np.asarray(jax.random.key_data(value) if is_key else value)
+
+
+def _cost(compiled: jax.stages.Compiled) -> dict[str, float] | None:
+    cost = compiled.cost_analysis() or {}
+    return {name: cost[name] for name in ("flops", "transcendentals", "bytes accessed") if name in cost} or None
+
+
+def _memory(compiled: jax.stages.Compiled) -> Iterator[tuple[str, int]]:
+    counts = compiled.memory_analysis()
+    return ((name, getattr(counts, name)) for name in dir(counts) if name.endswith("_size_in_bytes"))

@@ -1,0 +1,56 @@
+"""`podfit compile`."""
+
+from typing import Annotated
+
+import typer
+
+from podfit._src.cli import json_output, question
+from podfit._src.errors import Faults, PodfitError
+
+
+def compile(
+    context: typer.Context,
+    words: question.Words = None,
+    model: question.Model = None,
+    target: question.Target = None,
+    program: question.ProgramPlace = None,
+    options: question.OptionWords = None,
+    output: Annotated[
+        str | None, typer.Option("-o", "--output", metavar="PATH", help="Where to write the artifact: a path or URL.")
+    ] = None,
+    verify: Annotated[
+        bool,
+        typer.Option(
+            "--verify", help="Load it in a new process and, if the target is attached, run it against a fresh compile."
+        ),
+    ] = False,
+    timeout: question.Timeout = None,
+    json: json_output.JsonPath = None,
+    verbose: question.Verbose = False,
+) -> None:
+    """Check a step and save its executable, so that the real run starts without compiling.
+
+    \b
+    podfit compile -m llama3.1-8b -t h100-8 per_device_batch_size=2 -o step.podfit
+    """
+    from podfit._src.api import answer, compiling
+    from podfit._src.api.gate import Gate
+    from podfit._src.render import artifacts
+    from podfit._src.render.live import Display
+
+    faults = Faults()
+    seconds = question.timeout_seconds(timeout, faults)
+    request = question.request(words, model, target, program, options, context.obj or (), faults)
+    named = request.settings.compiled_trainstep_file
+    if not (destination := output or named) or (named and named != destination):
+        raise PodfitError("Say once where to write the artifact, with -o PATH or compiled_trainstep_file=PATH.")
+
+    display = Display(show_report=json != "-", verbose=verbose)
+    display.notices(request.notices)
+    with display:
+        manner = answer.Manner(timeout_seconds=seconds, observer=display)
+        compilation = compiling.compile_to(request, destination, manner, verify=verify)
+    display.result(compilation.report, [])
+    display.show(artifacts.written(compilation, destination))
+    json_output.write(json, compilation.as_json(destination))
+    raise typer.Exit(Gate().status(compilation.report))

@@ -1,0 +1,33 @@
+"""`podfit train`."""
+
+import typer
+
+from podfit._src.cli import json_output, question
+from podfit._src.errors import Faults
+
+
+def train(
+    words: question.Words = None,
+    model: question.Model = None,
+    target: question.Target = None,
+    options: question.OptionWords = None,
+    json: json_output.JsonPath = None,
+) -> None:
+    """Train the built-in model on the attached devices, with the step that `check` checks.
+
+    \b
+    podfit train compiled_trainstep_file=step.podfit learning_rate=1e-4 steps=1000 base_output_directory=runs
+    """
+    from podfit._src.api import gate
+    from podfit._src.render.training import TrainingDisplay
+    from podfit._src.trainer import recipe
+
+    faults = Faults()
+    prepared = recipe.prepare(question.given(words, model, target, faults), question.options(options, faults), faults)
+    with TrainingDisplay(quiet=json == "-") as display:
+        from podfit._src.trainer import run
+
+        summary = run.train(prepared, display)
+    display.finished(summary)
+    json_output.write(json, summary.as_json())
+    raise typer.Exit(gate.NO_ANSWER if summary.failure else gate.YES)

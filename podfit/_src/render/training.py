@@ -1,0 +1,69 @@
+"""Shows a training run as it goes."""
+
+import time
+from types import TracebackType
+from typing import Self
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+
+from podfit._src.render import live
+from podfit._src.render.terminal import plain
+from podfit._src.trainer.metrics import StepMetrics
+from podfit._src.trainer.progress import Start, Summary, Watcher
+
+_FIRST_STEPS = 20  # each gets a line; later ones share a line for each interval
+_LINE_SECONDS = 5
+
+
+class TrainingDisplay(Watcher):
+    def __init__(self, *, quiet: bool) -> None:
+        self._out, self._err = live.console(), live.console(stderr=True)
+        self._out.quiet = quiet
+        columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+        self._bar = Progress(
+            *columns, console=self._err, transient=True, redirect_stdout=False, disable=not self._err.is_terminal
+        )
+        self._task: TaskID | None = None
+        self._began = self._last_line = time.monotonic()
+        self._start: Start | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def stage(self, name: str) -> None:
+        self._err.print(plain(f"[{time.monotonic() - self._began:5.1f} s] {name}", "dim"))
+
+    def notices(self, notices: list[str]) -> None:
+        live.print_notices(self._err, notices)
+
+    def started(self, start: Start) -> None:
+        self._start = start
+        resumed = f"; resuming at step {start.first_step}" if start.first_step else ""
+        self._say(f"Training {start.parameters:,} parameters on {start.devices}, {start.executable}{resumed}.")
+        self._task = self._bar.add_task("", total=start.steps, completed=start.first_step)
+        self._bar.start()
+
+    def stepped(self, metrics: StepMetrics) -> None:
+        assert self._start and self._task is not None
+        figures = f"loss {metrics.loss:.4f}  {metrics.tokens_per_second:,.0f} tokens/s"
+        self._bar.update(self._task, completed=metrics.step + 1, description=figures)
+        at_an_end = metrics.step < self._start.first_step + _FIRST_STEPS or metrics.step + 1 == self._start.steps
+        if at_an_end or time.monotonic() > self._last_line + _LINE_SECONDS:
+            self._last_line = time.monotonic()
+            self._say(f"step {metrics.step:>{len(str(self._start.steps))}}  {figures}  {metrics.step_seconds:.3f} s")
+
+    def finished(self, summary: Summary) -> None:
+        if summary.failure:
+            self._err.print(plain(f"{summary.failure} The run was stopped.", "bold red"))
+        elif self._start:
+            done = f"{summary.start.steps} steps are done" + ("." if summary.last else " already.")
+            self._say(done + (f" Metrics: {summary.metrics_file}" if summary.metrics_file else ""))
+
+    def _say(self, text: str) -> None:
+        # Above the bar where both share a terminal.
+        shared = self._bar.live.is_started and self._out.is_terminal and not self._out.quiet
+        (self._err if shared else self._out).print(plain(text), soft_wrap=True)

@@ -1,0 +1,64 @@
+"""The processes and devices of a run."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from podfit._src.backends import jax_private, tpu, xla
+from podfit._src.errors import PodfitError
+from podfit._src.targets.target import Target
+from podfit._src.trainer.recipe import Recipe
+
+_AGREEMENT_SECONDS = 1800  # others may still be tracing or tokenizing
+
+
+def start(recipe: Recipe) -> Target:
+    """Join the other processes, if there are any, and return what is attached."""
+    wanted = recipe.target
+    if recipe.settings.hardware == "cpu" or (wanted and wanted.platform == "cpu"):
+        jax.config.update("jax_platforms", "cpu")
+    elif not jax.config.values["jax_platforms"] and not any(map(jax_private.has_attached, ("gpu", "tpu"))):
+        jax.config.update("jax_platforms", "cpu")  # or the GPU compiler's plugin prints its search for a driver
+    if jax.config.values["jax_platforms"] == "cpu":
+        jax_private.skip_cuda_libraries()
+    tpu.allow_unsafe_rbg()
+    processes = 1 if recipe.settings.skip_jax_distributed_system else _join()
+    if wanted and wanted.platform == "cpu":
+        jax.config.update("jax_num_cpu_devices", max(wanted.devices // processes, 1))
+    attached = xla.attached_target()
+    if wanted and not recipe.artifact and (wanted.platform, wanted.devices) != (attached.platform, attached.devices):
+        raise PodfitError(
+            f"The target is {wanted.name}, with {wanted.devices} × {wanted.device_kind}, and JAX finds "
+            f"{attached.devices} × {attached.device_kind}. Leave the target out to train on those."
+        )
+    return wanted or attached
+
+
+def _join() -> int:
+    """JAX finds Slurm, Open MPI, Kubernetes and TPU pods by itself. Anywhere else three variables say it."""
+    given = [os.environ.get(name) for name in ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")]
+    try:
+        count, index = (int(text) if text else None for text in given[1:])
+        jax.distributed.initialize(num_processes=count, process_id=index)
+    except ValueError as error:
+        if any(given) or "coordinator_address" not in str(error):
+            raise PodfitError(
+                f"Set JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES and JAX_PROCESS_ID together: {error}"
+            ) from None
+    return jax_private.process_count_before_backends()
+
+
+def agree(topic: str, facts: Mapping[str, Any]) -> None:
+    """Fail in every process if any two differ. Otherwise they would hang in a collective, or drift apart."""
+    if jax.process_count() == 1:
+        return
+    first, *others = map(json.loads, jax_private.gather_texts(f"podfit/{topic}", json.dumps(facts), _AGREEMENT_SECONDS))
+    for index, theirs in enumerate(others, 1):
+        if keys := [key for key in first if first[key] != theirs.get(key)]:
+            raise PodfitError(
+                *(f"{key}: process 0 has {first[key]}, and process {index} has {theirs.get(key)}." for key in keys),
+                "Every process must run the same program on the same data. No step was run.",
+            )

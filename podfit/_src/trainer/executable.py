@@ -1,0 +1,65 @@
+"""Gets the step's executable: loaded from an artifact, or compiled exactly once."""
+
+import math
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from podfit._src import options as options_lib
+from podfit._src.analysis import failures
+from podfit._src.api import dumps
+from podfit._src.backends import fingerprints, jax_private, loading, xla
+from podfit._src.errors import PodfitError
+from podfit._src.llm import state, step
+from podfit._src.llm.layout import Layout
+from podfit._src.trainer import cluster
+from podfit._src.trainer.recipe import Recipe
+
+TrainStep = Callable[..., Any]
+
+
+def use_cache(recipe: Recipe) -> None:
+    """Point JAX's persistent cache at the run's folder, and keep small programs out of it."""
+    settings = recipe.settings
+    if "jax_cache_dir" in settings.model_fields_set or not jax.config.values["jax_compilation_cache_dir"]:
+        folder = settings.jax_cache_dir if settings.jax_cache_dir not in ("", "None") else None
+        jax.config.update("jax_compilation_cache_dir", folder and os.path.expanduser(folder))  # noqa: PTH111 - may be a URL
+    if settings.dump_hlo or options_lib.dump_folder(recipe.flags | recipe.options):
+        jax.config.update("jax_enable_compilation_cache", False)  # a hit would write no dump
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+
+
+def load(recipe: Recipe) -> TrainStep:
+    assert recipe.artifact
+    saved = recipe.artifact.manifest.steps[0]
+    cluster.agree("program", {"fingerprint": saved.fingerprint})
+    return loading.LoadedStep(recipe.artifact, saved)
+
+
+def compile_once(recipe: Recipe, layout: Layout, notify: Callable[[list[str]], None]) -> TrainStep:
+    traced = step.trace_train_step(layout, state.abstract_state(layout))
+    lowered, settings = jax_private.remember_trace(traced.lower(), traced), recipe.settings
+    if jax.process_count() > 1:
+        cluster.agree("program", {"fingerprint": fingerprints.of_program(lowered, recipe.flags | recipe.options)})
+    options: dict[str, Any] = {name: value for name, (value, _) in recipe.options.items()}
+    with tempfile.TemporaryDirectory(prefix="podfit-") as scratch:
+        hlo, jaxprs = Path(scratch) / "hlo", Path(scratch) / "jaxprs"
+        if settings.dump_jaxpr and jax.process_index() == 0:
+            xla.write_jaxpr(lowered, "train_step", jaxprs)
+            notify(dumps.deliver_jaxprs(settings, jaxprs.iterdir()))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        try:
+            compiled = lowered.compile(options | (xla.dump_options(hlo) if settings.dump_hlo else {}))
+        except jax.errors.JaxRuntimeError as error:
+            if faults := failures.refused_flags(str(error)):
+                raise PodfitError(*faults) from None
+            raise
+        finally:
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)
+        notify(dumps.deliver_hlo(settings, hlo.glob("*"), jax.process_index() if jax.process_count() > 1 else None))
+    return compiled

@@ -1,0 +1,22 @@
+"""Finds a Hugging Face model's files, here or on the hub."""
+
+import re
+from pathlib import Path
+
+from podfit._src.errors import PodfitError
+
+
+def local_path(key: str, place: str, *patterns: str) -> Path:
+    """`place` itself if it exists, or else the folder with that hub model's files that match `patterns`."""
+    if (path := Path(place).expanduser()).exists():
+        return path
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", place) or path.suffix in (".json", ".safetensors"):
+        raise PodfitError(f"{key}={place}: no such local file or folder, and not a Hugging Face hub id.")
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(place, allow_patterns=list(patterns)))
+    except Exception as error:  # the hub's client raises its own errors and its HTTP library's
+        raise PodfitError(
+            f"{key}={place} is no folder here, and the Hugging Face hub did not give it ({type(error).__name__})."
+        ) from None

@@ -1,0 +1,43 @@
+"""What a run tells those who watch it."""
+
+from typing import Any, NamedTuple
+
+from podfit._src.report import SCHEMA_VERSION
+from podfit._src.trainer.metrics import StepMetrics
+
+
+class Start(NamedTuple):
+    first_step: int
+    steps: int
+    parameters: int
+    devices: str
+    executable: str  # where it came from
+
+
+class Summary(NamedTuple):
+    start: Start
+    last: StepMetrics | None
+    seconds_to_first_step: float | None
+    metrics_file: str | None
+    failure: str | None = None
+    peak_device_bytes: int | None = None  # measured by the allocator of this process's first device, if it counts
+
+    def as_json(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {**self._asdict(), "last": self.last and self.last.as_json()}
+        return {"schema_version": SCHEMA_VERSION, **fields.pop("start")._asdict(), **fields}
+
+
+class Watcher:
+    """This one ignores it all."""
+
+    def stage(self, name: str) -> None:
+        pass
+
+    def notices(self, notices: list[str]) -> None:
+        pass
+
+    def started(self, start: Start) -> None:
+        pass
+
+    def stepped(self, metrics: StepMetrics) -> None:
+        pass

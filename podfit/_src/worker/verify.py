@@ -1,0 +1,52 @@
+"""Loads an artifact as a user would and, where the hardware is attached, runs it against a fresh compile."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from podfit._src.artifact.container import Artifact
+from podfit._src.artifact.manifest import SavedStep
+from podfit._src.backends import jax_private, loading, trees
+
+_TOLERANCE = 1e-2  # of a result's largest value: two compiles may add up in different orders
+
+
+def disagreements(artifact: Artifact, step: SavedStep, fresh_compile: jax.stages.Compiled) -> list[str]:
+    """The results on which the saved step and a fresh compile differ."""
+    loaded = loading.LoadedStep(artifact, step)
+    structure = jax.tree.structure(fresh_compile.args_info)
+
+    def run(function: Any) -> list[np.ndarray]:
+        values = [_example(index, loaded.arguments[leaf.path]) for index, leaf in enumerate(step.arguments)]
+        args, kwargs = jax.tree.unflatten(structure, values)
+        return [_on_host(result) for result in _in_order(function(*args, **kwargs), step)]
+
+    saved, fresh = run(loaded), run(fresh_compile)
+    return [
+        leaf.path
+        for leaf, ours, theirs in zip(step.results, saved, fresh, strict=True)
+        if not np.allclose(ours, theirs, 0, _TOLERANCE * np.abs(theirs[np.isfinite(theirs)]).max(initial=0), True)
+    ]
+
+
+def _in_order(results: Any, step: SavedStep) -> list[jax.Array]:
+    by_keys = trees.leaves(results)
+    return [by_keys[tuple(leaf.keys)] for leaf in step.results]
+
+
+def _example(seed: int, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """Small positive values, which are in range for roots, logarithms and indices."""
+    random = np.random.default_rng(seed)
+    if generator := jax_private.generator_name(like.dtype):
+        return jax.device_put(jax.random.split(jax.random.key(seed, impl=generator), like.shape), like.sharding)
+    if jax.numpy.issubdtype(like.dtype, np.inexact):
+        values = random.random(like.shape, np.float32) / max(like.shape[-1:], default=2)
+    else:
+        values = random.integers(0, 2, like.shape, np.int8)
+    return jax.device_put(np.asarray(values).astype(like.dtype), like.sharding)
+
+
+def _on_host(result: jax.Array) -> np.ndarray:
+    raw = jax.random.key_data(result) if jax_private.generator_name(result.dtype) else result
+    return np.asarray(raw).astype(np.complex64 if raw.dtype.kind == "c" else np.float32)
