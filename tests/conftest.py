@@ -5,11 +5,13 @@ import sys
 from pathlib import Path
 
 import hypothesis
+import jax
 import pytest
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 STEPS = TESTS / "programs" / "steps.py"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = [
     "base_emb_dim=128",
     "base_mlp_dim=256",
@@ -22,6 +24,8 @@ TINY = [
     "per_device_batch_size=2",
 ]
 
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 8)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -33,6 +37,7 @@ def own_environment(monkeypatch, tmp_path_factory):
         if name.startswith(("XLA_", "LIBTPU_", "M_", "JAX_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("PODFIT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("jax")))
 
 
 @pytest.fixture
@@ -41,6 +46,17 @@ def shared():
     if not data.is_dir():
         pytest.skip("the reference data in ../shared is not here")
     return data
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The folder of a small real Llama."""
+    import huggingface_hub
+
+    try:
+        return huggingface_hub.snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors"])
+    except Exception as error:
+        pytest.skip(f"the model hub is out of reach: {type(error).__name__}")
 
 
 def command(*words):
@@ -75,3 +91,14 @@ def prepare(*words, target="h100-8", program=None):
     from podfit._src.errors import Faults
 
     return question.request([str(word) for word in words], None, target, program, [], (), Faults())
+
+
+def write_tokenizer(folder, text):
+    """One token for each word of `text`. Token 0 ends a document."""
+    import tokenizers
+
+    words = ["</s>", "?", *sorted(set(text.split()) - {"?"})]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder / "tokenizer.json"

@@ -71,6 +71,16 @@ def test_gates(words, status):
     assert (found, report["verdict"]) == (status, "fits")
 
 
+def test_headroom_needs_a_limit():
+    assert podfit_cli("check", "-t", "cpu-1", "--headroom", "5%").returncode == 2
+
+
+def test_a_closed_pipe_keeps_the_verdicts_status():
+    with subprocess.Popen(command("check", *DOUBLE), stdout=subprocess.PIPE) as run:
+        run.stdout.close()
+    assert run.returncode == 0
+
+
 def test_a_programs_words_and_output():
     words = ["check", "--program", "programs.steps:echo", "-t", "h100-1", "rate=3e-5", "--json", "-"]
     done = podfit_cli(*words, "-v", "--", "--help", "a=1", "--", "$(x)", cwd=TESTS)
@@ -84,6 +94,10 @@ def test_names_stay_text():
     assert done.returncode == 0, done.stderr
     assert all(said in done.stdout for said in ("[/x]", "größe", "[bold]scope[/red]"))
     assert "\x1b" not in done.stdout
+
+
+def test_names_show_when_no_buffer_has_a_source():
+    assert "state['second']  f32[128,1024]" in podfit_cli("check", *DOUBLE, "--early").stdout
 
 
 def test_a_terminal_that_is_not_utf8():

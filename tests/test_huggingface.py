@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from conftest import prepare
+from conftest import SMOLLM, prepare
 
 from podfit import PodfitError
 from podfit._src.settings.models import MODELS
@@ -79,11 +79,5 @@ def test_what_we_cannot_build_is_refused(tmp_path, content, says):
 
 
 @pytest.mark.slow
-def test_a_hub_id():
-    try:
-        plan = prepare("model_name=HuggingFaceTB/SmolLM2-135M-Instruct").source
-    except PodfitError as error:
-        if "hub did not give" not in str(error):
-            raise
-        pytest.skip("the model hub is out of reach")
-    assert plan.model.parameters == 134_515_008
+def test_a_hub_id(smollm):
+    assert prepare(f"model_name={SMOLLM}").source.model.parameters == 134_515_008

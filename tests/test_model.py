@@ -15,9 +15,6 @@ from podfit._src.llm.loss import Batch, loss_and_gradients
 from podfit._src.settings.models import RopeScaling, Traits
 from podfit._src.settings.remat import POLICIES
 
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 8)
-
 LENGTH = 256
 SMALL = (
     "base_emb_dim=32 base_mlp_dim=64 base_num_decoder_layers=2 base_num_query_heads=4 base_num_kv_heads=2 head_dim=128 "
@@ -29,11 +26,7 @@ PLAIN, QWEN = Traits(), Traits(qk_norm=True, rope_scaling=RopeScaling(8, 64), sl
 def layout_of(words="", target="cpu-8", traits=PLAIN, **changes):
     plan = prepare(*SMALL.split(), *words.split(), target=target).source
     plan = dataclasses.replace(plan, model=dataclasses.replace(plan.model, traits=traits), **changes)
-    sizes = plan.mesh.sizes
-    devices = jax.devices()[: np.prod(list(sizes.values()))]
-    if np.prod(list(plan.mesh.dcn.values())) > 1:  # these CPU devices have no slices
-        return Layout(plan, jax.sharding.Mesh(np.reshape(devices, list(sizes.values())), tuple(sizes)))
-    return Layout(plan, make_mesh(plan, devices))
+    return Layout(plan, make_mesh(plan, jax.devices()[: np.prod(list(plan.mesh.sizes.values()))]))
 
 
 def packed_batch(accumulation=1):
@@ -182,6 +175,16 @@ def test_the_checked_step_trains(words):
         losses.append(float(metrics.loss))
     assert int(current.step) == 8
     assert losses[-1] < losses[0] - 0.2
+
+
+def test_large_weights_are_made_on_the_devices_alike_on_any_mesh(monkeypatch):
+    monkeypatch.setattr(state, "MADE_ON_THE_HOST", 0)
+    one, eight = (state.initial_state(layout_of(target=target), 5) for target in ("cpu-1", "cpu-8"))
+    assert_close(jax.device_get(eight.params), jax.device_get(one.params))
+    layers = eight.params["layers"]
+    assert float(layers["wo"].std()) == pytest.approx(64**-0.5, rel=0.05)
+    assert not np.allclose(layers["wi_0"], layers["wi_1"])
+    assert not any(np.any(leaf) for leaf in jax.tree.leaves(eight.opt_state))
 
 
 def test_schedule_and_clipping():

@@ -77,7 +77,38 @@ def test_replicated():
 
 
 def test_arguments_that_jax_drops_are_named():
-    assert "opt_state" in findings(check("ignores_an_argument"))["unused_arguments"].message
+    finding = findings(check("ignores_an_argument"))["unused_arguments"]
+    assert ("opt_state" in finding.message, finding.gain_bytes) == (True, 4 * MiB)
+    assert check("ignores_an_argument", early=True, memory_limit="6MiB").verdict == "no_answer"
+
+
+def test_findings_come_from_every_step():
+    report = check("only_the_smaller_is_undonated", early=True, target="h100-1")
+    assert report.step == "eval"
+    assert findings(report)["not_donated"].message.startswith("train: ")
+
+
+@pytest.mark.parametrize(
+    ("fault", "says"),
+    [
+        ("dtype", "count comes in as int32"),
+        ("weak", "count comes in as weakly typed"),
+        ("sharding", "params['w'] comes in with sharding P('x'"),
+    ],
+)
+def test_state_that_would_recompile(fault, says):
+    assert says in findings(check("counter", fault=fault))["recompiles"].message
+
+
+def test_state_that_comes_back_alike_is_quiet():
+    assert not check("counter").findings
+
+
+@pytest.mark.parametrize(
+    ("name", "operation"), [("debug_print", "debug_print"), ("partitioned", "custom_partitioning")]
+)
+def test_what_cannot_be_cached(name, operation):
+    assert operation in findings(check(name, early=True))["uncacheable"].message
 
 
 @pytest.mark.parametrize(
@@ -95,6 +126,8 @@ def test_arguments_that_jax_drops_are_named():
         ("hybrid", "a3", {"compile_topology_num_slices": 4, "groups": 4}),
         ("asks_jax", "h100-16", {}),
         ("abstract_mesh", "h100-8", {}),
+        ("wrapped", "h100-1", {"library": "flax"}),
+        ("wrapped", "h100-1", {"library": "equinox"}),
         ("unsharded", "h100-1", {}),
         ("unsharded", "h100-1", {"lower": True}),
     ],
@@ -164,6 +197,9 @@ def test_local_is_what_is_attached(monkeypatch):
         ("lowered_for_the_cpu", {}, "lowered for cpu"),
         ("runs_on_the_target", {}, "jax.eval_shape"),
         ("puts_on_the_target", {}, "jax.eval_shape"),
+        ("eager_and_sharded", {}, "jax.eval_shape"),
+        ("sets_late", {"variable": "XLA_PYTHON_CLIENT_MEM_FRACTION", "value": "0.5"}, "top of the file"),
+        ("sets_late", {"variable": "XLA_FLAGS", "value": "--xla_disable_hlo_passes=dce"}, "top of the file"),
         ("raises", {}, line_of("jnp.ones((3, 3))")),
         ("returns_a_function", {}, "must return jax.jit(...).trace(...)"),
         ("doubel", {}, "Did you mean double"),
@@ -202,11 +238,11 @@ def test_examples(file, target, name):
 def test_a_closure_with_python_keywords_and_the_callers_jax_settings():
     import jax
 
-    rows = 1024
+    rows, jitted = 1024, jax.jit(lambda x: x + 1, donate_argnums=0)
 
     def build(devices, dtype, label):
         assert label == "007"
-        return jax.jit(lambda x: x + 1, donate_argnums=0).trace(jax.ShapeDtypeStruct((rows, 1024), dtype))
+        return jitted.trace(jax.ShapeDtypeStruct((rows, 1024), dtype))
 
     jax.config.update("jax_enable_x64", True)
     try:

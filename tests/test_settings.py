@@ -191,6 +191,8 @@ def test_every_dimension_that_does_not_divide_with_meshes_that_work(target, word
         ("remat_policy=minimall", "Did you mean minimal"),
         ("attention=flash head_dim=80", "head_dim"),
         ("attention=cudnn_flash_te dtype=float32", "float32"),
+        ("attention=cudnn_flash_te head_dim=512", "at most 256"),
+        ("sharding_tolerance=0.02 logical_axis_rules=[[embed,[]]]", "Not fully sharded: layers/wi_0"),
         ("hardware=cpu", "GPU target"),
         ("mesh_axes=[data,tensor]", "lacks 'fsdp'"),
         ("logical_axis_rules=[[embed,fsdb]]", "Did you mean fsdp"),
@@ -241,7 +243,7 @@ def test_a_programs_keywords():
     expected = {"batch": 32000, "rate": 3e-5, "remat": True, "name": None, "axes": ["a", 2], "code": "007", "steps": 4}
     assert request.source.keywords == expected
     assert request.settings.memory_limit == 2**30
-    assert "dump_hlo" in faults_of("dump_hlo=true", program=step("echo"))[0]
+    assert "dump_hlo" in faults_of("dump_hlos=true", program=step("echo"))[0]
 
 
 @given(st.text(max_size=40))

@@ -60,6 +60,7 @@ def test_without_libtpu_arguments_over_the_limit_do_not_fit():
     [
         ("debug_print", {}),
         ("host_state", {}),
+        ("asks_pallas", {}),
         ("hybrid", {"compile_topology_num_slices": 2}),
         ("asks_jax", {"backend": "tpu"}),
     ],

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -162,6 +163,93 @@ def own_options(devices, **options):
 def echo(devices, **keywords):
     print("keywords", keywords, "argv", sys.argv[1:])
     return double(devices)
+
+
+def sets_late(devices, variable, value):
+    os.environ[variable] = value
+    return double(devices)
+
+
+def eager_and_sharded(devices):
+    with jax.set_mesh(jax.make_mesh((len(devices),), ("x",))):
+        assert jnp.arange(2**17)[-1] == 2**17 - 1
+        return jax.jit(jnp.sin).trace(jnp.zeros((64, 1024), out_sharding=P("x")))
+
+
+def only_the_smaller_is_undonated(devices):
+    return {"train": double(devices, donate=False), "eval": double(devices, rows=2**14)}
+
+
+def wrapped(devices, library):
+    import equinox
+    from flax import nnx
+
+    jit = {"flax": nnx.jit, "equinox": equinox.filter_jit}[library]
+    return jit(lambda x: x + 1).lower(jnp.ones((1024, 1024)))
+
+
+def asks_pallas(devices):
+    from jax.experimental.pallas import tpu
+
+    assert tpu.get_tpu_info().vmem_capacity_bytes == 128 * 2**20
+    return double(devices)
+
+
+def counter(devices, fault="none"):
+    def step(params, count, rate):
+        count = {"dtype": count + 1.0, "weak": count + jnp.int32(1)}.get(fault, count + 1)
+        if fault == "sharding":
+            params = jax.lax.with_sharding_constraint(params, array(devices, ()).sharding)
+        return {"w": params["w"] * rate}, count, params["w"].sum()
+
+    count = 0 if fault == "weak" else array(devices, (), dtype=jnp.int32)
+    return jax.jit(step).trace({"w": array(devices, (64, 8), "x")}, count, 0.1)
+
+
+def partitioned(devices):
+    from jax.experimental.custom_partitioning import custom_partitioning
+
+    twice = custom_partitioning(lambda x: 2 * x)
+    twice.def_partition(
+        lambda mesh, arguments, result: (mesh, lambda x: 2 * x, result.sharding, (arguments[0].sharding,)),
+        sharding_rule="i j -> i j",
+    )
+    return jax.jit(twice).trace(array(devices, (64, 8), "x"))
+
+
+def reordered(devices):
+    return double([devices[index] for index in (0, 2, 1, 3, 4, 5, 6, 7)], rows=8)
+
+
+class Carry(NamedTuple):
+    weights: dict
+    key: jax.Array
+
+
+class Totals(NamedTuple):
+    loss: jax.Array
+
+
+def rich_step(carry, batch, unused, *, scale):
+    key, noise = jax.random.split(carry.key)
+    loss = (batch @ carry.weights["w"] * jnp.asarray(TABLE)[batch[0, :4].astype(int)]).sum() * scale
+    weights = {"w": carry.weights["w"] + jax.random.normal(noise, (8, 4))}
+    return Carry(weights, key), [Totals(loss), None, {"rows": batch.sum(1)}]
+
+
+TABLE = np.linspace(1, 2, 4096, dtype=np.float32)
+
+
+def rich(devices):
+    """Classes, a typed key, a keyword, an unused argument and a constant, with a batch that is not sharded."""
+    carry = Carry({"w": array(devices, (8, 4), "x")}, array(devices, (), dtype=jax.random.key(0).dtype))
+    scalar = array(devices, ())
+    return jax.jit(rich_step, donate_argnums=0).trace(carry, array(devices, (16, 8)), scalar, scale=scalar)
+
+
+def fp8_matmul(devices):
+    x = array(devices, (1024, 1024), dtype=jnp.float8_e4m3fn)
+    return jax.jit(lambda x, y: jnp.dot(x, y.T, preferred_element_type=jnp.bfloat16)).trace(x, x)
 
 
 def hostile_names(devices):
