@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import psutil
@@ -44,6 +45,15 @@ def _resident_bytes(process: psutil.Process) -> int:
     # Between fork and exec a child, such as ptxas, shows its parent's command and memory.
     children = [child for child in process.children() if child.cmdline() not in ([], process.cmdline())]
     return process.memory_info().rss + sum(_resident_bytes(child) for child in children)
+
+
+def medians(repeats: int, *contenders: Callable[[], Run]) -> Sequence[Run]:
+    """Contenders take turns, so that a slow spell of the machine falls on all of them."""
+    rounds = [[contender() for contender in contenders] for _ in range(repeats)]
+    return [
+        Run(statistics.median(r.seconds for r in runs), max(r.ram_bytes for r in runs), runs[0].output)
+        for runs in zip(*rounds, strict=True)
+    ]
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

@@ -8,13 +8,11 @@ import argparse
 import json
 import re
 import shlex
-import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from measure import Run, run, table
+from measure import Run, medians, run, table
 
 from podfit._src import versions
 from podfit._src.backends import gpu
@@ -38,15 +36,6 @@ def check(hosts: int, settings: str, *flags: str, cache: Path | None = None) -> 
     words = ["-t", f"h100-{8 * hosts}", f"dcn_fsdp_parallelism={hosts}", *settings.split(), *flags, "--json", "-"]
     with tempfile.TemporaryDirectory() as empty:
         return run([PODFIT, "check", *words], {"PODFIT_CACHE_DIR": str(cache or empty)})
-
-
-def medians(repeats: int, *contenders: Callable[[], Run]) -> Sequence[Run]:
-    """Contenders take turns, so that a slow spell of the machine falls on all of them."""
-    rounds = [[contender() for contender in contenders] for _ in range(repeats)]
-    return [
-        Run(statistics.median(r.seconds for r in runs), max(r.ram_bytes for r in runs), runs[0].output)
-        for runs in zip(*rounds, strict=True)
-    ]
 
 
 def side_by_side(name: str, offline: list[str], repeats: int, scratch: Path) -> list[list[str]]:

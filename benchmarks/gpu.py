@@ -1,0 +1,122 @@
+"""The checks that need a GPU. Run it where one is attached, with the `cuda` and `train` extras.
+
+Usage: gpu.py h100-1     (the target that names the attached card)
+
+With `cpu-1` it rehearses the same commands on a tiny model, and measures nothing about a GPU.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from measure import run, table
+
+PODFIT = [sys.executable, "-m", "podfit"]
+ONE_GPU, NO_GPU = {"CUDA_VISIBLE_DEVICES": "0"}, {"CUDA_VISIBLE_DEVICES": ""}
+REHEARSAL = sys.argv[1:2] == ["cpu-1"]
+MODEL = (
+    "base_emb_dim=32 base_mlp_dim=64 base_num_decoder_layers=1 head_dim=16 max_target_length=64 memory_limit=80MiB"
+    if REHEARSAL
+    else "base_emb_dim=2048 base_mlp_dim=8192 base_num_decoder_layers=16 base_num_kv_heads=8 max_target_length=4096"
+).split()
+Row = list[object]
+
+
+def train(folder: Path, steps: int, *words: str) -> tuple[list[dict[str, float]], dict[str, Any]]:
+    """Each step's metrics, and the run's summary."""
+    metrics = folder / "metrics.jsonl"
+    common = [f"steps={steps}", f"metrics_file={metrics}", "jax_cache_dir=", "learning_rate=1e-4", "--json", "-"]
+    summary = json.loads(run([*PODFIT, "train", *words, *common], ONE_GPU).output)
+    return [json.loads(line) for line in metrics.read_text().splitlines()], summary
+
+
+def artifact_against_native(target: str, folder: Path) -> list[Row]:
+    words, path = [*MODEL, "per_device_batch_size=2"], folder / "step.podfit"
+    report = json.loads(run([*PODFIT, "compile", "-t", target, *words, "-o", path, "--json", "-"], NO_GPU).output)
+    (saved, summary), (native, _) = train(folder, 12, f"compiled_trainstep_file={path}"), train(folder, 12, *words)
+    gap = max(abs(ours["loss"] / theirs["loss"] - 1) for ours, theirs in zip(saved, native, strict=True))
+    ours, theirs = (statistics.median(step["step_seconds"] for step in steps[2:]) for steps in (saved, native))
+    rows: list[Row] = [
+        ["An artifact's losses against a native compile's", f"within {gap:.3%}", gap < 0.01],
+        ["Its step time", f"{ours:.3f} s against {theirs:.3f} s ({ours / theirs:.2f}×)", ours <= 1.15 * theirs],
+    ]
+    if measured := summary["peak_device_bytes"]:
+        predicted = report["memory"]["total_bytes"]
+        close = abs(predicted / measured - 1) <= 0.01
+        rows.append(["Predicted and measured peak", f"{predicted:,} and {measured:,}", close])
+    return rows
+
+
+def succeeds(variables: dict[str, str], *words: object) -> bool:
+    done = subprocess.run([*PODFIT, *map(str, words)], env=os.environ | variables, capture_output=True, check=False)
+    return done.returncode == 0
+
+
+def largest_batch(target: str) -> list[Row]:
+    accepted, refused = 0, 256
+    while refused - accepted > 1:
+        batch = (accepted + refused) // 2
+        fits = succeeds(NO_GPU, "check", "-t", target, *MODEL, f"per_device_batch_size={batch}", "--early")
+        accepted, refused = (batch, refused) if fits else (accepted, batch)
+    runs = accepted - 1
+    while runs < accepted + 3 and succeeds(ONE_GPU, "train", *MODEL, f"per_device_batch_size={runs + 1}", "steps=2"):
+        runs += 1
+    found = f"{runs} or more" if runs == accepted + 3 else runs if runs >= accepted else f"under {accepted}"
+    return [["Largest batch that `check` accepts, and that runs", f"{accepted} and {found}", runs >= accepted]]
+
+
+def attention_against_cudnn() -> list[Row]:
+    import jax
+    import jax.numpy as jnp
+
+    from podfit._src.llm import flash
+
+    length, library = (128, "xla") if REHEARSAL else (4096, "cudnn")
+    keys = jax.random.split(jax.random.key(0), 4)
+    query, key, value, weights = (
+        jax.random.normal(key, (2, length, heads, 128), jnp.bfloat16)
+        for key, heads in zip(keys, (16, 4, 4, 16), strict=True)
+    )
+    kernels = {
+        "ours": lambda *qkv: flash.attention(flash.Setup(None, "", REHEARSAL), *qkv, jnp.ones((2, length), jnp.int32)),
+        "cuDNN": lambda *qkv: jax.nn.dot_product_attention(*qkv, is_causal=True, implementation=library),
+    }
+    results, seconds = {}, {}
+    for name, kernel in kernels.items():
+
+        @jax.jit
+        def both_passes(*qkv: jax.Array, kernel: Any = kernel) -> list[jax.Array]:
+            context, backward = jax.vjp(kernel, *qkv)
+            return [context, *backward(weights)]
+
+        results[name] = [array.astype(jnp.float32) for array in jax.block_until_ready(both_passes(query, key, value))]
+        start = time.perf_counter()
+        jax.block_until_ready([both_passes(query, key, value) for _ in range(10)])
+        seconds[name] = (time.perf_counter() - start) / 10
+    gap = max(float(jnp.linalg.norm(a - b) / jnp.linalg.norm(b)) for a, b in zip(*results.values(), strict=True))
+    times = f"{seconds['ours'] * 1e3:.2f} ms against {seconds['cuDNN'] * 1e3:.2f} ms"
+    return [
+        ["Our attention's output and gradients against cuDNN's", f"within {gap:.2%}", gap < 0.02],
+        ["Its time", times, ""],
+    ]
+
+
+def main(target: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [*artifact_against_native(target, Path(folder)), *largest_batch(target)]
+    if REHEARSAL:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    rows += attention_against_cudnn()  # last, since from here on this process holds the GPU's memory
+    print("A rehearsal on the CPU: none of this is about a GPU or cuDNN.\n" * REHEARSAL, end="")
+    print(table(["Check", "Result", "Met"], rows))
+    sys.exit(any(row[2] is False for row in rows))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
