@@ -123,6 +123,28 @@ def test_several_steps_and_shardings_that_the_compiler_chose(tmp_path):
         podfit.load(tmp_path / "a")
 
 
+@pytest.mark.compiler
+def test_layouts_in_memory(tmp_path):
+    compile_to(tmp_path / "a", "--program", step("column_major"), "-t", "cpu-8")
+    loaded, values = podfit.load(tmp_path / "a"), np.arange(16, dtype=np.float32).reshape(4, 4)
+    by_rows, by_columns = loaded(*loaded(values, values))
+    np.testing.assert_array_equal([by_rows, by_columns], [values + 2, values + 2])
+
+
+@pytest.mark.compiler
+def test_static_fields_are_compared(tmp_path):
+    compile_to(tmp_path / "a", "--program", step("evaluates"), "-t", "cpu-8")
+    loaded, model, x = podfit.load(tmp_path / "a"), steps.dropout_model(), np.ones((2, 4), np.float32)
+    with pytest.raises(PodfitError, match="Dropout with the static fields"):
+        loaded(model, x)
+    model.eval()
+    np.testing.assert_allclose(loaded(model, x), model(x), rtol=1e-5)
+
+
+def test_json_never_replaces_an_artifact(rich):
+    assert podfit_cli("inspect", rich, "--json", rich).returncode == 2
+
+
 def test_another_machine_is_refused_by_field(rich, tmp_path):
     def elsewhere(machine):
         versions = machine.versions | {"jaxlib": "0.4.1", "jax-cuda12-plugin": "0.4.2"}

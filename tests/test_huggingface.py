@@ -54,6 +54,14 @@ def test_a_config_gives_the_named_model(tmp_path, content, name, encoding):
     assert plan.model.parameters == prepare(f"model_name={name}").source.model.parameters
 
 
+def test_weights_bring_their_model_when_none_is_named(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN))
+    assert prepare(f"load_parameters_path={tmp_path}").source.model.parameters == 596_049_920
+    assert prepare("load_parameters_path=gs://bucket/items").source.settings.model_name == "default"
+    with pytest.raises(PodfitError, match="-m someone/model"):
+        prepare("load_parameters_path=someone/model")
+
+
 def test_mistral_keeps_its_window(tmp_path):
     content = LLAMA | {"model_type": "mistral", "rope_scaling": None, "sliding_window": 4096}
     assert plan_of(tmp_path, content).model.traits.sliding_window == 4096

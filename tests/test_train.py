@@ -75,6 +75,7 @@ def test_once_with_real_data_on_8_devices_and_after_a_resume(tmp_path, text):
     resumed = train(*words, "steps=30", env=logging_into(cache))
     assert "resuming at step 10" in resumed.stdout
     assert HIT in resumed.stderr
+    assert "steps: was 10 up to step 10, and is now 30" in resumed.stderr
     assert len(list(cache.iterdir())) == 1
     assert losses(tmp_path)[29] < losses(tmp_path)[0] / 2
     other = podfit_cli(
@@ -98,8 +99,9 @@ def test_one_artifact_serves_a_sweep_with_a_plain_runs_losses(tmp_path, artifact
     assert faster[3] != plain[3]
 
 
-def test_settings_that_the_artifact_was_not_compiled_for(artifact):
-    done = podfit_cli("train", artifact, "max_target_length=128", "remat_policy=none", "adam_b1=0.8")
+def test_settings_that_the_artifact_was_not_compiled_for(artifact, tmp_path):
+    (tmp_path / "run.yml").write_text("dtype: bfloat16")  # MaxText's default, but not the artifact's
+    done = podfit_cli("train", tmp_path / "run.yml", artifact, "max_target_length=128", "adam_b1=0.8")
     assert done.returncode == 2
     assert "max_target_length: the artifact was compiled for 64, and this run asks for 128" in done.stderr
     assert done.stderr.count("error:") == 2
@@ -123,11 +125,19 @@ def test_a_killed_run_resumes_to_the_same_losses(tmp_path, artifact, text, kills
     assert losses(tmp_path / "killed") == losses(tmp_path / "whole")
 
 
-def two_processes(*each):
+def on_loopback(processes):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    cluster = {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address, "JAX_NUM_PROCESSES": "2"}
+    return {
+        "JAX_COORDINATOR_ADDRESS": address,
+        "JAX_COORDINATOR_BIND_ADDRESS": address,
+        "JAX_NUM_PROCESSES": str(processes),
+    }
+
+
+def two_processes(*each):
+    cluster = on_loopback(2)
     runs = [
         subprocess.Popen(
             command("train", "-t", "cpu-4", *words),
@@ -164,6 +174,20 @@ def test_processes_with_different_programs_fail_before_step_0(words, variables, 
     same = [*QUICK, "steps=2"]
     for log, status in two_processes((same, {}), ([*same, *words], variables)):
         assert (status, says in log) == (2, True), log[-2000:]
+
+
+def test_sigterm_among_processes_saves_a_checkpoint(tmp_path):
+    words = [*QUICK, "steps=100000", f"base_output_directory={tmp_path}"]
+    metrics = tmp_path / "default" / "metrics.jsonl"
+    with subprocess.Popen(command("train", *words), env=os.environ | on_loopback(1) | {"JAX_PROCESS_ID": "0"}) as run:
+        try:
+            while run.poll() is None and not (metrics.exists() and metrics.read_text()):
+                time.sleep(0.05)
+            run.terminate()
+            assert run.wait(120) == 3
+        finally:
+            run.kill()
+    assert [path.name for path in (tmp_path / "default" / "checkpoints").iterdir()] == [str(len(losses(tmp_path)))]
 
 
 def test_a_version_1_checkpoint_resumes(tmp_path):

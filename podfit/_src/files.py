@@ -40,6 +40,21 @@ def open_input(source: str) -> Iterator[IO[bytes]]:
         raise PodfitError(f"{source}: cannot read it: {getattr(error, 'strerror', None) or error}.") from None
 
 
+def is_file(place: str) -> bool:
+    """Whether a path or URL holds a regular file."""
+    if "://" not in place:
+        return Path(place).expanduser().is_file()
+    import fsspec
+
+    try:
+        filesystem, path = fsspec.url_to_fs(place)
+        return bool(filesystem.info(path)["type"] == "file")
+    except FileNotFoundError:
+        return False
+    except (OSError, ValueError, ImportError) as error:
+        raise PodfitError(f"{place}: cannot reach it: {error}") from None
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """Readers see the old file or the new one, never a part."""
     if path.exists() and not path.is_file():  # /dev/null or a pipe must not be replaced

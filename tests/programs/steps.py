@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils
+from jax.experimental.layout import Format, Layout
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -245,6 +246,24 @@ def rich(devices):
     carry = Carry({"w": array(devices, (8, 4), "x")}, array(devices, (), dtype=jax.random.key(0).dtype))
     scalar = array(devices, ())
     return jax.jit(rich_step, donate_argnums=0).trace(carry, array(devices, (16, 8)), scalar, scale=scalar)
+
+
+def column_major(devices):
+    x = array(devices, (4, 4))
+    columns = Format(Layout((1, 0)), x.sharding)
+    return jax.jit(lambda a, b: (a + 1, b + 1), in_shardings=(columns, None), out_shardings=(None, columns)).trace(x, x)
+
+
+def dropout_model():
+    from flax import nnx
+
+    return nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)), nnx.relu)
+
+
+def evaluates(devices):
+    model = dropout_model()
+    model.eval()
+    return jax.jit(lambda model, x: model(x)).trace(model, array(devices[:1], (2, 4)))
 
 
 def fp8_matmul(devices):

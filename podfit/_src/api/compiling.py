@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from podfit._src.api import answer, child
+from podfit._src.api import answer, child, gate
 from podfit._src.api.request import Request
 from podfit._src.artifact import container
 from podfit._src.artifact.manifest import Manifest, SavedModel
@@ -21,6 +21,11 @@ class Compilation(NamedTuple):
     manifest: Manifest | None = None  # None if nothing was written
     file_bytes: int = 0
     verification: protocol.Verified | None = None
+
+    @property
+    def status(self) -> int:
+        differs = self.verification and self.verification.ran and self.verification.failure
+        return gate.NO if differs else gate.Gate().status(self.report)
 
     def as_json(self, destination: str) -> dict[str, Any]:
         """The report, with what was written."""

@@ -47,6 +47,18 @@ class Leaf(_Record):
     sharding: Sharding | None = None
     """Null for an argument that the step never reads."""
     donated: bool = False
+    major_to_minor: list[int] | None = None
+    """The order of an argument's dimensions in memory."""
+
+
+class StaticData(_Record):
+    """What a pytree class holds beside its arrays. The step was traced with it."""
+
+    keys: list[Key]
+    type: str
+    sha256: str
+    start: str
+    """Of its text, for messages."""
 
 
 class Node(_Record):
@@ -74,6 +86,7 @@ class SavedStep(_Record):
     arguments: list[Leaf]
     results: list[Leaf]
     result_tree: Node
+    static_data: list[StaticData] = Field(default_factory=list)
     constants: list[Leaf] = Field(default_factory=list)
     """Arrays that the program closes over, which newer JAX passes ahead of the arguments."""
     takes_one_tuple: bool = False

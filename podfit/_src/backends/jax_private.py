@@ -213,6 +213,7 @@ def signature(lowered: jax.stages.Lowered) -> Signature:
 class ExecutableParts(NamedTuple):
     in_shardings: Sequence[Any]  # of the arguments that are used
     out_shardings: Sequence[Any]
+    in_layouts: Sequence[Any]
     device_order: list[int]
     serialize: Callable[[], bytes]
 
@@ -226,7 +227,9 @@ def executable_parts(compiled: jax.stages.Compiled) -> ExecutableParts:
         return executable.client.serialize_executable(executable) if loaded else executable.serialize()
 
     order = [device.id for device in unloaded.device_list]
-    return ExecutableParts(unloaded.input_shardings, unloaded.output_shardings, order, serialize)
+    return ExecutableParts(
+        unloaded.input_shardings, unloaded.output_shardings, unloaded.xla_in_layouts, order, serialize
+    )
 
 
 def deserialize(content: bytes, devices: Sequence[Any], options: dict[str, Any], takes_one_tuple: bool) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format, Layout
 
 from podfit._src.artifact import machine
 from podfit._src.artifact.container import Artifact
@@ -15,6 +16,7 @@ from podfit._src.options import FLAG_VARIABLES
 from podfit._src.sizes import format_bytes
 
 _MOST_FAULTS = 20
+_WIDE_TYPES = ("float64", "int64", "uint64", "complex128")
 
 
 def obstacles(artifact: Artifact, step: SavedStep) -> list[str]:
@@ -22,6 +24,9 @@ def obstacles(artifact: Artifact, step: SavedStep) -> list[str]:
     saved = artifact.manifest.machine
     devices = jax.devices("cpu") if saved.platform == "cpu" else jax.devices()
     found = machine.differences(saved, machine.describe(devices))
+    wide = [leaf for leaf in (*step.arguments, *step.constants, *step.results) if leaf.dtype in _WIDE_TYPES]
+    if wide and not jax.config.values["jax_enable_x64"]:
+        found.append(f"jax_enable_x64: the artifact needs True, for its {wide[0].dtype}, and this process has False.")
     needed = artifact.manifest.report.steps.get(step.name, 0)
     if not found and saved.platform != "cpu":
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
@@ -47,6 +52,7 @@ class LoadedStep:
         self.arguments: Mapping[str, jax.ShapeDtypeStruct] = {
             leaf.path: like for leaf, like in self._arguments.values()
         }
+        self._structure_seen: Any = jax.tree.structure(None)  # the last call's, whose static fields were right
         executable, *constants = map(artifact.content, step.blobs)
         options = {
             name: option.value
@@ -62,10 +68,10 @@ class LoadedStep:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = trees.arguments(args, kwargs)
         given = trees.leaves(call)
-        if faults := list(self._mismatches(given)):
+        if faults := [*self._mismatches(given), *self._static_mismatches(call)]:
             more = [f"And {len(faults) - _MOST_FAULTS} more."] * (len(faults) > _MOST_FAULTS)
             raise PodfitError(*faults[:_MOST_FAULTS], *more)
-        inputs = [_placed(given[keys], like) for keys, (leaf, like) in self._arguments.items() if leaf.sharding]
+        inputs = [_placed(given[keys], leaf, like) for keys, (leaf, like) in self._arguments.items() if leaf.sharding]
         outputs = self._executable.execute_sharded([*self._constants, *inputs]).disassemble_into_single_device_arrays()
         results = {
             keys: _assembled(leaf, like, shards)
@@ -84,8 +90,8 @@ class LoadedStep:
         like = self._abstract(leaf)
         if leaf.prng:
             raw = np.frombuffer(data, np.uint32).reshape(*leaf.shape, -1)
-            return _placed(jax.random.wrap_key_data(jax.numpy.asarray(raw), impl=leaf.prng), like)
-        return _placed(np.frombuffer(data, like.dtype).reshape(leaf.shape), like)
+            return _placed(jax.random.wrap_key_data(jax.numpy.asarray(raw), impl=leaf.prng), leaf, like)
+        return _placed(np.frombuffer(data, like.dtype).reshape(leaf.shape), leaf, like)
 
     def _mismatches(self, given: Mapping[trees.Keys, Any]) -> Iterator[str]:
         for keys in given.keys() - self._arguments.keys():
@@ -95,6 +101,18 @@ class LoadedStep:
                 yield from (f"{leaf.path}: {difference}." for difference in _differences(given[keys], like))
             else:
                 yield f"{leaf.path}: the step takes {leaf.dtype}{leaf.shape}, and none was given."
+
+    def _static_mismatches(self, call: Any) -> Iterator[str]:
+        if not self._step.static_data or (structure := jax.tree.structure(call)) == self._structure_seen:
+            return
+        saved = {(*data.keys, data.type): data for data in self._step.static_data}
+        pairs = [(saved.get((*data.keys, data.type), data), data) for data in trees.static_data(call)]
+        if changed := [(then, now) for then, now in pairs if then.sha256 != now.sha256]:
+            for then, now in changed:
+                where = f"argument {'/'.join(map(str, now.keys))}"
+                yield f"{where}: compiled for a {now.type} with the static fields {then.start}, given {now.start}."
+        else:
+            self._structure_seen = structure
 
 
 def _differences(value: Any, like: jax.ShapeDtypeStruct) -> Iterator[str]:
@@ -120,11 +138,17 @@ def _differences(value: Any, like: jax.ShapeDtypeStruct) -> Iterator[str]:
         yield f"compiled for sharding {ours}, given {theirs}"
 
 
-def _placed(value: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+def _placed(value: Any, leaf: Leaf, like: jax.ShapeDtypeStruct) -> jax.Array:
     """The array as the executable takes it. Values that are not yet committed to devices are put there."""
     if not (isinstance(value, jax.Array) and value.committed):
         value = jax.device_put(value if isinstance(value, jax.Array) else np.asarray(value, like.dtype), like.sharding)
-    return jax.random.key_data(value) if jax_private.generator_name(value.dtype) else value
+    if leaf.prng:
+        return jax.random.key_data(value)
+    # The executable reads bytes in its own order, whatever order they are in.
+    layout = value.format.layout if leaf.major_to_minor and value.ndim > 1 else None
+    if layout and leaf.major_to_minor and list(layout.major_to_minor) != leaf.major_to_minor:
+        return jax.device_put(value, Format(Layout(tuple(leaf.major_to_minor)), value.sharding))
+    return value
 
 
 def _assembled(leaf: Leaf, like: jax.ShapeDtypeStruct, shards: list[jax.Array]) -> jax.Array:

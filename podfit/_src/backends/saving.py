@@ -35,8 +35,16 @@ def save(lowering: Lowering, compiled: jax.stages.Compiled) -> tuple[SavedStep, 
     call = trees.arguments(*lowered.args_info)
     count = len(signature.constants)
     placed = dict(zip(signature.kept, parts.in_shardings, strict=True))
+    layouts = dict(zip(signature.kept, parts.in_layouts, strict=True))
     arguments = [
-        _leaf(signature.names[index] or "/".join(map(str, keys)), keys, info, placed.get(index), donated=info.donated)
+        _leaf(
+            signature.names[index] or "/".join(map(str, keys)),
+            keys,
+            info,
+            placed.get(index),
+            layouts.get(index),
+            donated=info.donated,
+        )
         for index, (keys, info) in enumerate(trees.leaves(call).items(), count)
     ]
     results = [
@@ -50,8 +58,10 @@ def save(lowering: Lowering, compiled: jax.stages.Compiled) -> tuple[SavedStep, 
         arguments=arguments,
         results=results,
         result_tree=trees.describe_results(lowered.out_info, call),
+        static_data=list(trees.static_data(call)),
         constants=[
-            _leaf("constant", (i,), jax.typeof(value), placed[i]) for i, value in enumerate(signature.constants)
+            _leaf("constant", (i,), jax.typeof(value), placed[i], layouts[i])
+            for i, value in enumerate(signature.constants)
         ],
         takes_one_tuple=signature.takes_one_tuple,
         options={name: Option(value=value, source=source) for name, (value, source) in lowering.options.items()},
@@ -61,7 +71,7 @@ def save(lowering: Lowering, compiled: jax.stages.Compiled) -> tuple[SavedStep, 
     return step, [parts.serialize(), *(_raw(value).tobytes() for value in signature.constants)]
 
 
-def _leaf(path: str, keys: trees.Keys, like: Any, sharding: Any, *, donated: bool = False) -> Leaf:
+def _leaf(path: str, keys: trees.Keys, like: Any, sharding: Any, layout: Any = None, *, donated: bool = False) -> Leaf:
     return Leaf(
         path=path,
         keys=list(keys),
@@ -70,6 +80,7 @@ def _leaf(path: str, keys: trees.Keys, like: Any, sharding: Any, *, donated: boo
         prng=jax_private.generator_name(like.dtype),
         sharding=sharding and shardings.describe(sharding, len(like.shape)),
         donated=donated,
+        major_to_minor=layout and list(layout.major_to_minor),
     )
 
 

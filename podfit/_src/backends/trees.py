@@ -2,16 +2,20 @@
 
 import collections
 import functools
+import hashlib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 
-from podfit._src.artifact.manifest import Key, Node
+from podfit._src.artifact.manifest import Key, Node, StaticData
 
 Keys = tuple[Key, ...]
 
-_PLAIN: dict[type, Any] = {tuple: "tuple", list: "list", dict: "dict"}
+_PLAIN: dict[type, Any] = {tuple: "tuple", list: "list", dict: "dict", collections.OrderedDict: "dict"}
+# Addresses, colours, and the module of a class, which is `__main__` in one process and not in another.
+_PER_PROCESS = re.compile(r" at 0x\w+|\x1b\[[\d;]*m|(?<=<)(?:class ')?(?:\w+\.)+")
 
 
 def _key(entry: Any) -> Key:
@@ -48,6 +52,17 @@ def _branches(tree: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
         if not _is_leaf(child):
             yield (*keys, key), child
             yield from _branches(child, (*keys, key))
+
+
+def static_data(tree: Any) -> Iterator[StaticData]:
+    for keys, branch in _branches(tree):
+        structure: Any = jax.tree.structure(branch)
+        node = structure.node_data()
+        if node and node[1] is not None and type(branch) not in _PLAIN and not isinstance(branch, tuple | dict):
+            text = _PER_PROCESS.sub("", repr(node[1]))
+            comparable = sorted(re.findall(r"[\w.]+", text)) if "set(" in text else text  # a set has no order
+            digest = hashlib.sha256(repr(comparable).encode()).hexdigest()
+            yield StaticData(keys=list(keys), type=type(branch).__name__, sha256=digest, start=text[:200])
 
 
 def _outline(tree: Any) -> tuple[Any, ...]:
@@ -90,6 +105,8 @@ def rebuild(node: Node, results: Mapping[Keys, Any], arguments_tree: Any, keys: 
     children = {key: rebuild(child, results, arguments_tree, (*keys, key)) for key, child in node.children}
     if node.kind in ("tuple", "list"):
         return tuple(children.values()) if node.kind == "tuple" else list(children.values())
+    if node.kind == "record" and list(children) == list(range(len(children))):
+        return tuple(children.values())
     if node.kind == "record" and (record := _record_type(tuple(children))):
         return record(*children.values())
     return children

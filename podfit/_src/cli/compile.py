@@ -34,7 +34,6 @@ def compile(
     podfit compile -m llama3.1-8b -t h100-8 per_device_batch_size=2 -o step.podfit
     """
     from podfit._src.api import answer, compiling
-    from podfit._src.api.gate import Gate
     from podfit._src.render import artifacts
     from podfit._src.render.live import Display
 
@@ -44,6 +43,7 @@ def compile(
     named = request.settings.compiled_trainstep_file
     if not (destination := output or named) or (named and named != destination):
         raise PodfitError("Say once where to write the artifact, with -o PATH or compiled_trainstep_file=PATH.")
+    json_output.refuse_overwriting(json, destination)
 
     display = Display(show_report=json != "-", verbose=verbose)
     display.notices(request.notices)
@@ -53,4 +53,4 @@ def compile(
     display.result(compilation.report, [])
     display.show(artifacts.written(compilation, destination))
     json_output.write(json, compilation.as_json(destination))
-    raise typer.Exit(Gate().status(compilation.report))
+    raise typer.Exit(compilation.status)

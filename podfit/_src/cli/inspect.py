@@ -15,6 +15,7 @@ def inspect(
     from podfit._src.artifact import container
     from podfit._src.render import artifacts, live
 
+    json_output.refuse_overwriting(json, artifact)
     manifest = container.read(artifact).manifest
     if json != "-":
         live.show(live.console(), artifacts.inspection(manifest))

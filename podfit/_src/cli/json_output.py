@@ -1,14 +1,22 @@
 """The `--json` flag that every command has."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from podfit._src.errors import PodfitError
 
 JsonPath = Annotated[
     str | None,
     typer.Option("--json", metavar="PATH", help="Write the result as JSON to a path or URL; - is standard output."),
 ]
+
+
+def refuse_overwriting(destination: str | None, artifact: str) -> None:
+    if destination and Path(destination).resolve() == Path(artifact).resolve():
+        raise PodfitError(f"--json {destination} would overwrite the artifact. Give another path.")
 
 
 def write(destination: str | None, content: dict[str, Any]) -> None:

@@ -66,7 +66,8 @@ def initial_state(layout: Layout, seed: int, params: Params | None = None) -> St
     if params is None:
         weights, tree = jax.tree.flatten(layout.plan.model.weights())
         pairs = enumerate(zip(weights, jax.tree.leaves(abstract.params), strict=True))
-        params = tree.unflatten([_first(layout, weight, like, seed, index) for index, (weight, like) in pairs])
+        values = [_first(layout, weight, like, seed, index) for index, (weight, like) in pairs]
+        params = jax.tree.unflatten(tree, values)
     step, opt_state = jax.tree.map(_zeros, (abstract.step, abstract.opt_state))
     rng = np.random.default_rng(seed).integers(2**32, size=abstract.rng.shape)
     return State(step, from_host(rng, abstract.rng), params, opt_state)

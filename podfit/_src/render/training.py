@@ -44,6 +44,7 @@ class TrainingDisplay(Watcher):
         self._start = start
         resumed = f"; resuming at step {start.first_step}" if start.first_step else ""
         self._say(f"Training {start.parameters:,} parameters on {start.devices}, {start.executable}{resumed}.")
+        self._say(f"Starting from {start.weights}, on {start.data}.")
         self._task = self._bar.add_task("", total=start.steps, completed=start.first_step)
         self._bar.start()
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from podfit._src.errors import PodfitError
 from podfit._src.files import read_input
-from podfit._src.settings.models import Record, RopeScaling, Traits, dense
+from podfit._src.settings.models import HUB_ID, Record, RopeScaling, Traits, dense
 from podfit._src.settings.schema import Amount, Count, Positive
 
 _FAMILIES = ("llama", "mistral", "qwen3")
@@ -58,7 +58,7 @@ def locate(name: str) -> Path | None:
         return path / "config.json"
     if path.exists() or path.suffix.lower() == ".json":
         return path
-    return _download(name) if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) else None
+    return _download(name) if re.fullmatch(HUB_ID, name) else None
 
 
 def _download(repository: str) -> Path:

@@ -100,6 +100,7 @@ MODELS = {
     "qwen3-32b": dense(5120, 25_600, 64, 64, 8, **_QWEN3),
 }
 
+HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
 RECORD_KEYS = tuple(MODELS["llama2-7b"].settings)
 
 # MaxText's other names for the same shapes.

@@ -12,21 +12,9 @@ from podfit._src.settings.architecture import Architecture, Axes
 from podfit._src.settings.mesh import Split
 from podfit._src.settings.models import Traits
 from podfit._src.settings.rules import Spec
-from podfit._src.settings.schema import CompileSettings, Rules, RunSettings, Settings
+from podfit._src.settings.schema import CompileSettings, OptimizerSettings, Rules, RunSettings, Settings
 from podfit._src.targets.target import Platform, Target
 
-_NOT_SAVED = (
-    "dump_",
-    "compiled_",
-    "run_name",
-    "base_output",
-    "dataset_",
-    "tokenizer_",
-    "load_",
-    "metrics_",
-    "jax_",
-    "skip_",
-)
 _NOT_SHAPING = (
     "model_name",
     "global_batch_size",
@@ -52,8 +40,9 @@ class Plan:
         return rules.spec(axes, self.rules, self.mesh.sizes)
 
     def saved_settings(self) -> dict[str, Any]:
-        """What an artifact keeps: all that was set, but for the places of this run's files."""
-        places = {key for key in Settings.model_fields if key.startswith(_NOT_SAVED)}
+        """What an artifact keeps: all that was set, but for where and how one run reads and writes."""
+        places = RunSettings.model_fields.keys() - OptimizerSettings.model_fields.keys()
+        places |= {key for key in Settings.model_fields if key.startswith(("dump_", "compiled_"))}
         saved = self.settings.model_dump(mode="json", exclude_unset=True, exclude=places)
         return saved | (
             {"logical_axis_rules": json.loads(json.dumps(self.rules))} if "logical_axis_rules" in saved else {}

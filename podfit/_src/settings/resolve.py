@@ -1,13 +1,16 @@
 """From what the user wrote to validated settings: precedence, and the model's record."""
 
 import dataclasses
+import os
+import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from podfit._src.errors import Faults, PodfitError, did_you_mean
 from podfit._src.settings import keys, rules, schema, text
-from podfit._src.settings.models import ALIASES, MODELS, RECORD_KEYS, Record, Traits
+from podfit._src.settings.models import ALIASES, HUB_ID, MODELS, RECORD_KEYS, Record, Traits
 from podfit._src.settings.schema import CompileSettings, Rules, Settings
 from podfit._src.settings.sources import Given
 
@@ -38,10 +41,13 @@ def for_model(
     command = _with_variables(keys.flatten(given.command), variables, faults, notices)
     values = keys.honoured(file | command, faults, notices, training=training)
     # A copied base.yml sets every key. At its default, a key is no choice of the user's.
-    values = {key: value for key, value in values.items() if key in command or not keys.at_default(key, value)}
+    chosen = {*command, *(key for key in (saved.settings if saved else ()) if not key.startswith("compile_"))}
+    values = {key: value for key, value in values.items() if key in chosen or not keys.at_default(key, value)}
 
     record, faulty = Record({}), {"model_name"}
     with faults.gathering():
+        if not saved and not values.keys() & {"model_name", "base_emb_dim"}:
+            values |= _model_beside(str(text.typed(values.get("load_parameters_path")) or ""), training=training)
         name = str(values.get("model_name") or (saved and saved.settings.get("model_name")) or "default")
         if saved and name == saved.settings.get("model_name", "default"):
             sizes = {key: saved.settings[key] for key in RECORD_KEYS if key in saved.settings and name != "default"}
@@ -91,6 +97,19 @@ def find_model(name: str) -> Record:
         f"Unknown model {name[:80]!r}.{did_you_mean(name, MODELS)} `podfit models` lists the names; "
         "a Hugging Face config.json, its folder or a hub id works too."
     )
+
+
+def _model_beside(weights: str, *, training: bool) -> dict[str, str]:
+    """With no model named, pretrained weights bring their own, in `check` as in `train`."""
+    path = Path(weights).expanduser()
+    folder = path.parent if path.suffix == ".safetensors" else path
+    if weights and os.path.isfile(folder / "config.json"):  # noqa: PTH113 - never raises
+        return {"model_name": str(folder)}
+    if not re.fullmatch(HUB_ID, weights) or os.path.exists(path):  # noqa: PTH110
+        return {}
+    if not training:  # `check` goes to the hub only when it is told to
+        raise PodfitError(f"load_parameters_path={weights} may be a hub model. Name the model too, as in -m {weights}.")
+    return {"model_name": weights}
 
 
 def _with_variables(

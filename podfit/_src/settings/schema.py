@@ -67,8 +67,8 @@ class CompileSettings(BaseModel):
     dump_jaxpr_delete_local_after: bool = True
 
 
-class RunSettings(BaseModel):
-    """What `train` uses beside the step. None changes the executable, and `check` opens no file that they name."""
+class OptimizerSettings(BaseModel):
+    """Run-time values: none changes the executable."""
 
     model_config = CompileSettings.model_config
 
@@ -84,6 +84,10 @@ class RunSettings(BaseModel):
     gradient_clipping_threshold: Amount = 1
     init_weights_seed: Seed = 0
     data_shuffle_seed: Seed = 0
+
+
+class RunSettings(OptimizerSettings):
+    """All that `train` uses beside the step. `check` opens no file that they name."""
 
     hardware: Literal["gpu", "gpu_multiprocess", "cpu"] | None = None
     run_name: str = ""

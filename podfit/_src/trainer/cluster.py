@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+from jax.experimental import multihost_utils
 
 from podfit._src.backends import jax_private, tpu, xla
 from podfit._src.errors import PodfitError
@@ -29,12 +31,19 @@ def start(recipe: Recipe) -> Target:
     if wanted and wanted.platform == "cpu":
         jax.config.update("jax_num_cpu_devices", max(wanted.devices // processes, 1))
     attached = xla.attached_target()
-    if wanted and not recipe.artifact and (wanted.platform, wanted.devices) != (attached.platform, attached.devices):
+    if wanted and not recipe.artifact and not _is_attached(wanted, attached):
         raise PodfitError(
             f"The target is {wanted.name}, with {wanted.devices} × {wanted.device_kind}, and JAX finds "
             f"{attached.devices} × {attached.device_kind}. Leave the target out to train on those."
         )
     return wanted or attached
+
+
+def _is_attached(wanted: Target, attached: Target) -> bool:
+    # A GPU's full name differs between its boards, so go by the chip: "NVIDIA A100-SXM4-80GB" is an A100.
+    chip = re.split("[ -]", wanted.device_kind)[1] if wanted.card else None
+    same_kind = chip in attached.device_kind if chip else wanted.device_kind == attached.device_kind
+    return same_kind and wanted.devices == attached.devices
 
 
 def _join() -> int:
@@ -49,6 +58,11 @@ def _join() -> int:
                 f"Set JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES and JAX_PROCESS_ID together: {error}"
             ) from None
     return jax_private.process_count_before_backends()
+
+
+def is_preempted(step: int) -> bool:
+    """Among several processes JAX catches SIGTERM, and names one step at which all are to stop."""
+    return jax.distributed.is_initialized() and multihost_utils.reached_preemption_sync_point(step)
 
 
 def agree(topic: str, facts: Mapping[str, Any]) -> None:

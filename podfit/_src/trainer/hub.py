@@ -4,13 +4,14 @@ import re
 from pathlib import Path
 
 from podfit._src.errors import PodfitError
+from podfit._src.settings.models import HUB_ID
 
 
 def local_path(key: str, place: str, *patterns: str) -> Path:
     """`place` itself if it exists, or else the folder with that hub model's files that match `patterns`."""
     if (path := Path(place).expanduser()).exists():
         return path
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", place) or path.suffix in (".json", ".safetensors"):
+    if not re.fullmatch(HUB_ID, place) or path.suffix in (".json", ".safetensors"):
         raise PodfitError(f"{key}={place}: no such local file or folder, and not a Hugging Face hub id.")
     import huggingface_hub
 

@@ -1,13 +1,12 @@
 """A run's metrics as JSONL, with one line for each step however often the run was resumed."""
 
-import contextlib
+import itertools
 import json
 import math
 from pathlib import Path
 from typing import NamedTuple
 
-from podfit._src.errors import PodfitError
-from podfit._src.files import open_input, write_output
+from podfit._src.files import is_file, open_input, write_output
 
 
 class StepMetrics(NamedTuple):
@@ -24,14 +23,16 @@ class StepMetrics(NamedTuple):
 
 class MetricsFile:
     def __init__(self, place: str, first_step: int) -> None:
-        """Lines from `first_step` on are about to be run again, so they move to a file beside this one."""
+        """Lines from `first_step` on are about to be run again, so the old file is kept under a number."""
         self._place = place.removeprefix("file://")
         self._lines: list[bytes] = []
-        with contextlib.suppress(PodfitError), open_input(self._place) as file:  # a new run has none
-            self._lines = file.readlines()
+        if is_file(self._place):
+            with open_input(self._place) as file:
+                self._lines = file.readlines()
         kept = [line for line in self._lines if 0 <= _step_of(line) < first_step]
         if kept != self._lines:
-            write_output(f"{self._place}.previous", b"".join(self._lines))
+            names = (f"{self._place}.{number}" for number in itertools.count(1))
+            write_output(next(name for name in names if not is_file(name)), b"".join(self._lines))
         self._lines = kept
         write_output(self._place, b"".join(kept))
 

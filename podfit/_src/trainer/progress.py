@@ -12,6 +12,8 @@ class Start(NamedTuple):
     parameters: int
     devices: str
     executable: str  # where it came from
+    weights: str
+    data: str
 
 
 class Summary(NamedTuple):

@@ -58,10 +58,6 @@ def prepare(given: Given, options: Options, faults: Faults) -> Recipe:
     variables = sources.read_variables(os.environ, faults)
     written = {key: value for key, value in {**given.file, **variables, **given.command}.items() if text.typed(value)}
     artifact, saved = _artifact(str(written.get("compiled_trainstep_file", "")))
-    weights = written.get("load_parameters_path")
-    if weights and not artifact and written.get("model_name", "default") == "default" and "base_emb_dim" not in written:
-        folder = Path(weights).parent if str(weights).endswith(".safetensors") else weights
-        given = Given(given.file, {**given.command, "model_name": str(folder)})  # its config.json lies beside it
     model = resolve.for_model(given, variables, faults, notices, training=True, saved=saved)
     settings, target = model.settings, None
     with faults.gathering():
@@ -101,6 +97,10 @@ def _data_files(settings: Settings, faults: Faults, notices: list[str]) -> list[
         files = sorted(file for file in path.rglob("*") if file.suffix.lower() in _DATA_SUFFIXES and file.is_file())
     else:
         files = [path] if path.is_file() else [Path(name) for name in sorted(glob.glob(str(path)))]  # noqa: PTH207
+    if settings.base_output_directory:  # runs may lie inside the data's folder
+        output = Path(settings.base_output_directory).expanduser().resolve()
+        files = [file for file in files if file.name != "metrics.jsonl" or output not in file.resolve().parents]
+        files = [file for file in files if Path(settings.run_directory).resolve() not in file.resolve().parents]
     if not files:
         faults.append(f"dataset_path={place}: no local text or JSONL file is there. Give a file, a folder or a glob.")
     if not (settings.tokenizer_path or settings.load_parameters_path):
@@ -118,6 +118,9 @@ def _check_run(recipe: Recipe, faults: Faults, notices: list[str]) -> None:
         if settings.model_fields_set & {"enable_checkpointing", "checkpoint_period"}:
             faults.append("Checkpoints need base_output_directory=.")
         notices.append("Without base_output_directory=, no checkpoint is kept.")
+    earlier = Path(settings.run_directory).expanduser() / "checkpoints"
+    if settings.base_output_directory and not settings.enable_checkpointing and any(earlier.glob("[0-9]*")):
+        faults.append(f"{earlier} holds another run's checkpoints. Choose another run_name, or resume that run.")
     if recipe.artifact:
         saved = recipe.artifact.manifest.steps[0].options
         faults += [

@@ -45,9 +45,7 @@ def train(recipe: Recipe, watcher: Watcher) -> Summary:
         if recipe.keeps_checkpoints:
             from podfit._src.trainer.checkpoints import Checkpoints
 
-            checkpoints = stack.enter_context(
-                contextlib.closing(Checkpoints(recipe.settings.run_directory, source.identity))
-            )
+            checkpoints = stack.enter_context(contextlib.closing(Checkpoints(layout.plan, source.identity)))
         return _Loop(recipe, layout, checkpoints, watcher).run(step, source, began)
 
 
@@ -104,6 +102,8 @@ class _Loop:
             self._layout.plan.model.parameters,
             f"{jax.device_count()} × {first.device_kind}",
             origin,
+            "its checkpoint" if self._first else settings.load_parameters_path or "random weights",
+            settings.dataset_path if self._recipe.data_files else "synthetic data",
         )
         self._watcher.started(start)
         summary = Summary(start, None, None, place or None)
@@ -118,10 +118,13 @@ class _Loop:
                 if not math.isfinite(metrics.loss + metrics.gradient_norm):
                     return summary._replace(failure=f"The loss or its gradient is not finite at step {metrics.step}.")
                 done = metrics.step + 1
-                if self._checkpoints and (done % settings.checkpoint_period == 0 or done == self._steps):
+                preempted = cluster.is_preempted(metrics.step)
+                if self._checkpoints and (done % settings.checkpoint_period == 0 or done == self._steps or preempted):
                     if log:
                         log.flush()
                     self._checkpoints.save(done, state, rows_read + (done - self._first) * self._rows_a_step)
+                if preempted and done < self._steps:
+                    return summary._replace(failure=f"A process was told to end (SIGTERM), after {done} steps.")
         finally:
             if log:
                 log.flush()
@@ -131,7 +134,9 @@ class _Loop:
     def _first_state(self) -> tuple[State, int]:
         settings, params = self._recipe.settings, None
         if self._checkpoints and self._first:
-            return self._checkpoints.restore(self._first, state_lib.abstract_state(self._layout))
+            state, rows_read, changed = self._checkpoints.restore(self._first, state_lib.abstract_state(self._layout))
+            self._watcher.notices(changed)
+            return state, rows_read
         if settings.load_parameters_path:
             from podfit._src.trainer import pretrained
 

@@ -116,8 +116,10 @@ def _verify(job: protocol.Job, path: Path, send: Send) -> protocol.Verified:
         return protocol.Verified(ran=False, obstacle=f"Compiled, not run: {found[0]}")
     lowerings = _lower(job, backend, send)
     backend.start_compiler()
+    # With random lengths the built-in schedule would give a rate of zero, and the update would go untested.
+    given = {} if isinstance(job.source, Program) else {"hyper.warmup_steps": 0.0, "hyper.schedule_steps": 9.0}
     for step, lowering in zip(artifact.manifest.steps, lowerings, strict=False):
-        if paths := verify.disagreements(artifact, step, backend.compile(lowering, None)):
+        if paths := verify.disagreements(artifact, step, backend.compile(lowering, None), given):
             return protocol.Verified(
                 ran=True, failure=f"{step.name} differs from a fresh compile in {', '.join(paths[:5])}."
             )

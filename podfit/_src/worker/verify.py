@@ -1,5 +1,6 @@
 """Loads an artifact as a user would and, where the hardware is attached, runs it against a fresh compile."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,17 +13,23 @@ from podfit._src.backends import jax_private, loading, trees
 _TOLERANCE = 1e-2  # of a result's largest value: two compiles may add up in different orders
 
 
-def disagreements(artifact: Artifact, step: SavedStep, fresh_compile: jax.stages.Compiled) -> list[str]:
-    """The results on which the saved step and a fresh compile differ."""
+def disagreements(
+    artifact: Artifact, step: SavedStep, fresh_compile: jax.stages.Compiled, given: Mapping[str, Any]
+) -> list[str]:
+    """The results on which the saved step and a fresh compile differ. Arguments that are not `given` are random."""
     loaded = loading.LoadedStep(artifact, step)
     structure = jax.tree.structure(fresh_compile.args_info)
 
-    def run(function: Any) -> list[np.ndarray]:
-        values = [_example(index, loaded.arguments[leaf.path]) for index, leaf in enumerate(step.arguments)]
+    def run(function: Any) -> Iterator[np.ndarray]:
+        values = [
+            np.float32(given[leaf.path]) if leaf.path in given else _example(index, loaded.arguments[leaf.path])
+            for index, leaf in enumerate(step.arguments)
+        ]
         args, kwargs = jax.tree.unflatten(structure, values)
-        return [_on_host(result) for result in _in_order(function(*args, **kwargs), step)]
+        return map(_on_host, _in_order(function(*args, **kwargs), step))
 
-    saved, fresh = run(loaded), run(fresh_compile)
+    saved = list(run(loaded))  # off the devices before the second run, whose results come over one at a time
+    fresh = run(fresh_compile)
     return [
         leaf.path
         for leaf, ours, theirs in zip(step.results, saved, fresh, strict=True)
