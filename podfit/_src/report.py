@@ -1,5 +1,6 @@
 """The report: plain data, and the schema of `--json`. Bytes are per device."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -93,6 +94,10 @@ class Finding(_Record):
 class Option(_Record):
     value: bool | int | float | str
     source: str
+
+    @classmethod
+    def of(cls, options: Mapping[str, tuple[bool | int | float | str, str]]) -> dict[str, "Option"]:
+        return {name: cls(value=value, source=source) for name, (value, source) in options.items()}
 
 
 class Report(_Record):

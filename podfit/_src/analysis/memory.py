@@ -120,12 +120,14 @@ def _temporaries(dump: Dump, step: Step, arguments: list[Held]) -> Iterator[Held
     differentiated = dump.module.has_backward_pass
     for place in places:
         tenant, producer = _describe(dump, place, time)
-        role = roles.TEMPORARIES
-        if producer and (shape := shapes.parse(tenant.value.shape)):
+        shape = shapes.parse(tenant.value.shape)
+        like_parameter = shape is not None and _outline(shape.dims) in weights
+        role = roles.GRADIENTS if like_parameter and differentiated else roles.TEMPORARIES
+        if producer and shape:
             reader = dump.module.instruction(dump.live.schedule[min(tenant.end, len(dump.live.schedule) - 1)])
             role = roles.of_temporary(
                 producer,
-                like_parameter=_outline(shape.dims) in weights,
+                like_parameter=like_parameter,
                 read_in_backward=bool(reader and origins.is_backward(origins.op_name(dump.module, reader))),
                 differentiated=differentiated,
             )

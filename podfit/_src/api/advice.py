@@ -83,8 +83,8 @@ def _program_levers(memory: Memory) -> Iterator[Lever]:
         _bytes(memory, roles.SAVED_ACTIVATIONS),
         "{} are saved for the backward pass. Put jax.checkpoint around each layer.",
     )
-    yield (_bytes(memory, *roles.STATE, roles.GRADIENTS), "State and gradients take {}. Shard them over more devices.")
-    yield (_bytes(memory, roles.OUTPUTS), "Results take {}. Donate the arguments that they replace, or return less.")
+    yield _bytes(memory, *roles.STATE, roles.GRADIENTS), "State and gradients take {}. Shard them over more devices."
+    yield _bytes(memory, roles.OUTPUTS), "Results take {}. Donate the arguments that they replace, or return less."
 
 
 def _model_levers(plan: Plan, memory: Memory) -> Iterator[Lever]:
@@ -103,7 +103,7 @@ def _model_levers(plan: Plan, memory: Memory) -> Iterator[Lever]:
         yield activations, f"{split} splits each sequence's activations, which take {{}}, over more devices."
     if settings.max_target_length % (4 * settings.num_vocab_tiling) == 0:
         logits = sum(b.bytes for b in memory.buffers if "loss/" in b.name and b.role in _ACTIVATIONS)
-        yield (logits, f"num_vocab_tiling={4 * settings.num_vocab_tiling} makes the logits, which take {{}}, in parts.")
+        yield logits, f"num_vocab_tiling={4 * settings.num_vocab_tiling} makes the logits, which take {{}}, in parts."
     if plan.kept is None or plan.kept.on_device:
         yield saved, "remat_policy=full keeps only each layer's input. Saved activations take {}."
     elif remat.LAYER_INPUT not in plan.kept.on_host:
@@ -115,4 +115,4 @@ def _model_levers(plan: Plan, memory: Memory) -> Iterator[Lever]:
     else:
         yield state, "State and gradients take {}. With twice the devices under FSDP that halves."
     if not settings.optimizer_memory_host_offload:
-        yield (_bytes(memory, roles.OPTIMIZER_STATE), "optimizer_memory_host_offload=true moves {} to the host.")
+        yield _bytes(memory, roles.OPTIMIZER_STATE), "optimizer_memory_host_offload=true moves {} to the host."

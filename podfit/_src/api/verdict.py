@@ -102,7 +102,7 @@ class Evidence:
         if worst.memory:
             finished = verdict in ("fits", "compiled") and all(outcome.compiled for outcome in self.outcomes)
             stage = "arguments" if worst.memory.origin == "shapes" else "full" if finished else "buffer_assignment"
-        options = self.lowered.options[worst.step.name]
+        options, counted = self.lowered.options[worst.step.name], worst.executable_bytes if stage == "full" else None
         report = _report(
             self.request,
             verdict=verdict,
@@ -110,13 +110,10 @@ class Evidence:
             reason=reason,
             step=worst.step.name,
             steps={outcome.step.name: outcome.memory.total_bytes for outcome in self.outcomes if outcome.memory},
-            memory=worst.memory
-            and worst.memory.model_copy(
-                update={"executable_bytes": worst.executable_bytes if stage == "full" else None}
-            ),
+            memory=worst.memory and worst.memory.model_copy(update={"executable_bytes": counted}),
             findings=self._findings(worst),
             notes=self._notes(worst, stage, verdict),
-            options={name: Option(value=value, source=source) for name, (value, source) in options.items()},
+            options=Option.of(options),
         )
         return report.model_copy(update={"advice": advice.next_steps(self.request, report)})
 
@@ -201,9 +198,7 @@ class Evidence:
 
 def unanswered(request: Request, reason: str) -> Report:
     """For a worker that did not get as far as lowering."""
-    options = {
-        name: Option(value=value, source=source) for name, (value, source) in (request.flags | request.options).items()
-    }
+    options = Option.of(request.flags | request.options)
     return _report(request, verdict="no_answer", reason=_gist(reason), options=options)
 
 

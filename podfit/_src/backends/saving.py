@@ -64,7 +64,7 @@ def save(lowering: Lowering, compiled: jax.stages.Compiled) -> tuple[SavedStep, 
             for i, value in enumerate(signature.constants)
         ],
         takes_one_tuple=signature.takes_one_tuple,
-        options={name: Option(value=value, source=source) for name, (value, source) in lowering.options.items()},
+        options=Option.of(lowering.options),
         cost_analysis=_cost(compiled),
         memory_analysis=dict(_memory(compiled)) or None,
     )

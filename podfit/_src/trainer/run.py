@@ -95,7 +95,7 @@ class _Loop:
         state, rows_read = self._first_state()
         log = MetricsFile(place, self._first) if place and jax.process_index() == 0 else None
         first = jax.devices()[0]
-        origin = "from the artifact" if self._recipe.artifact else "compiled once"
+        origin = "from the artifact" if self._recipe.artifact else "compiled or from JAX's cache"
         start = Start(
             self._first,
             self._steps,

@@ -136,7 +136,7 @@ def _lower(job: protocol.Job, backend: xla.Backend, send: Send) -> list[xla.Lowe
     else:
         from podfit._src.llm import step as llm
 
-        gc.disable()  # our own tracing makes no large cycles, and collecting takes a tenth of its time
+        gc.disable()  # our own tracing makes no large cycles, so collecting would only take time
         if job.target.platform == "tpu":
             tpu.allow_unsafe_rbg()
         steps, home = dict(llm.build(jax.devices(), job.source)), str(Path(llm.__file__).parent)
