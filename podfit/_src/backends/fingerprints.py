@@ -22,17 +22,12 @@ def of_program(lowered: jax.stages.Lowered, options: Options) -> str:
     if (jaxpr := jax_private.jaxpr_of(lowered)) is not None:  # which says what the payloads say, without paths
         text = _OPAQUE_CALL.sub(lambda line: _STRING.sub('""', line[0]), text)
         kernels = list(_kernels(jaxpr, set()))
-    constants = [jax.random.key_data(c) if _is_key(c) else c for c in signature.constants]
     devices = [(device.device_kind, device.id) for device in signature.devices or ()]
     chosen = sorted((name, str(value)) for name, (value, _) in options.items() if not name.startswith("xla_dump"))
     digest = hashlib.sha256(repr([text, kernels, devices, chosen]).encode())
-    for constant in jax.device_get(constants):
-        digest.update(constant.tobytes())
+    for constant in signature.constants:
+        digest.update(jax_private.host_copy(constant).tobytes())
     return digest.hexdigest()
-
-
-def _is_key(value: Any) -> bool:
-    return jax_private.generator_name(jax.typeof(value).dtype) is not None
 
 
 def _kernels(jaxpr: Any, seen: set[int]) -> Iterator[str]:

@@ -272,6 +272,11 @@ def process_count_before_backends() -> int:
     return distributed.global_state.num_processes or 1
 
 
+def host_copy(value: Any) -> np.ndarray:
+    """An array's values, which for a typed PRNG key are its raw words."""
+    return np.asarray(jax.random.key_data(value) if generator_name(jax.typeof(value).dtype) else value)
+
+
 def gather_texts(name: str, text: str, timeout_seconds: float) -> list[str]:
     """Every process's `text`, through the coordinator, so that nothing is compiled or run on a device."""
     client, milliseconds = distributed.global_state.client, int(timeout_seconds * 1000)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
 from podfit._src.artifact.manifest import Leaf, SavedStep
 from podfit._src.backends import fingerprints, gpu, jax_private, shardings, trees
@@ -68,7 +67,7 @@ def save(lowering: Lowering, compiled: jax.stages.Compiled) -> tuple[SavedStep, 
         cost_analysis=_cost(compiled),
         memory_analysis=dict(_memory(compiled)) or None,
     )
-    return step, [parts.serialize(), *(_raw(value).tobytes() for value in signature.constants)]
+    return step, [parts.serialize(), *(jax_private.host_copy(value).tobytes() for value in signature.constants)]
 
 
 def _leaf(path: str, keys: trees.Keys, like: Any, sharding: Any, layout: Any = None, *, donated: bool = False) -> Leaf:
@@ -82,11 +81,6 @@ def _leaf(path: str, keys: trees.Keys, like: Any, sharding: Any, layout: Any = N
         donated=donated,
         major_to_minor=layout and list(layout.major_to_minor),
     )
-
-
-def _raw(value: Any) -> np.ndarray:
-    is_key = jax_private.generator_name(jax.typeof(value).dtype)
-    return np.asarray(jax.random.key_data(value) if is_key else value)
 
 
 def _cost(compiled: jax.stages.Compiled) -> dict[str, float] | None:

@@ -58,7 +58,7 @@ def static_data(tree: Any) -> Iterator[StaticData]:
     for keys, branch in _branches(tree):
         structure: Any = jax.tree.structure(branch)
         node = structure.node_data()
-        if node and node[1] is not None and type(branch) not in _PLAIN and not isinstance(branch, tuple | dict):
+        if node and node[1] is not None and not isinstance(branch, tuple | dict):
             text = _PER_PROCESS.sub("", repr(node[1]))
             comparable = sorted(re.findall(r"[\w.]+", text)) if "set(" in text else text  # a set has no order
             digest = hashlib.sha256(repr(comparable).encode()).hexdigest()

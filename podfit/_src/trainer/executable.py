@@ -23,7 +23,7 @@ TrainStep = Callable[..., Any]
 
 
 def use_cache(recipe: Recipe) -> None:
-    """Point JAX's persistent cache at the run's folder, and keep small programs out of it."""
+    """Point JAX's persistent cache at `jax_cache_dir`, and keep small programs out of it."""
     settings = recipe.settings
     if "jax_cache_dir" in settings.model_fields_set or not jax.config.values["jax_compilation_cache_dir"]:
         folder = settings.jax_cache_dir if settings.jax_cache_dir not in ("", "None") else None

@@ -55,5 +55,5 @@ def _example(seed: int, like: jax.ShapeDtypeStruct) -> jax.Array:
 
 
 def _on_host(result: jax.Array) -> np.ndarray:
-    raw = jax.random.key_data(result) if jax_private.generator_name(result.dtype) else result
-    return np.asarray(raw).astype(np.complex64 if raw.dtype.kind == "c" else np.float32)
+    raw = jax_private.host_copy(result)
+    return raw.astype(np.complex64 if raw.dtype.kind == "c" else np.float32)
