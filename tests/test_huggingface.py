@@ -4,6 +4,7 @@ import pytest
 from conftest import SMOLLM, prepare
 
 from podfit import PodfitError
+from podfit._src.settings import weights
 from podfit._src.settings.models import MODELS
 
 LLAMA = {
@@ -51,12 +52,12 @@ def test_a_config_gives_the_named_model(tmp_path, content, name, encoding):
     plan, record = plan_of(tmp_path, content, encoding), MODELS[name]
     assert {key: getattr(plan.settings, key) for key in record.settings} == record.settings
     assert plan.model.traits.rope_scaling == record.traits.rope_scaling
-    assert plan.model.parameters == prepare(f"model_name={name}").source.model.parameters
+    assert weights.count(plan.model) == weights.count(prepare(f"model_name={name}").source.model)
 
 
 def test_weights_bring_their_model_when_none_is_named(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN))
-    assert prepare(f"load_parameters_path={tmp_path}").source.model.parameters == 596_049_920
+    assert weights.count(prepare(f"load_parameters_path={tmp_path}").source.model) == 596_049_920
     assert prepare("load_parameters_path=gs://bucket/items").source.settings.model_name == "default"
     with pytest.raises(PodfitError, match="-m someone/model"):
         prepare("load_parameters_path=someone/model")
@@ -88,4 +89,4 @@ def test_what_we_cannot_build_is_refused(tmp_path, content, says):
 
 @pytest.mark.slow
 def test_a_hub_id(smollm):
-    assert prepare(f"model_name={SMOLLM}").source.model.parameters == 134_515_008
+    assert weights.count(prepare(f"model_name={SMOLLM}").source.model) == 134_515_008

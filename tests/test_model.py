@@ -12,8 +12,8 @@ from conftest import prepare
 from podfit._src.llm import model, optimizer, state, step
 from podfit._src.llm.layout import Layout, make_mesh
 from podfit._src.llm.loss import Batch, loss_and_gradients
-from podfit._src.settings.models import RopeScaling, Traits
 from podfit._src.settings.remat import POLICIES
+from podfit._src.settings.traits import RopeScaling, Traits
 
 LENGTH = 256
 SMALL = (

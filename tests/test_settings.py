@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from podfit import PodfitError
-from podfit._src.settings import keys, rules, text
+from podfit._src.settings import keys, rules, text, weights
 from podfit._src.settings.remat import Kept
 
 
@@ -50,7 +50,7 @@ def config(tmp_path):
 @pytest.mark.parametrize("fused", ["false", "true"])
 def test_parameter_counts_are_the_published_ones(model, parameters, fused):
     plan = prepare(f"model_name={model}", f"fused_qkv={fused}", f"fused_mlp={fused}").source
-    assert plan.model.parameters == parameters
+    assert weights.count(plan.model) == parameters
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def key(target: Target, options: Options, *parts: object) -> str | None:
         parts,
         sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES)),
         versions.compiler_versions(target.platform),
-        versions.installed("optax"),
+        (versions.installed("optax"), versions.installed("qwix")),
         (sys.version, platform.machine()),
         _source_hash(),
     )
@@ -90,6 +90,6 @@ def _prune() -> None:
 def _source_hash() -> str:
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*")):
-        if path.suffix in (".py", ".tsv"):
+        if path.suffix in (".py", ".tsv", ".yml"):
             digest.update(os.fsencode(path) + path.read_bytes())  # reports hold these paths
     return digest.hexdigest()

@@ -13,6 +13,7 @@ from podfit._src.artifact.manifest import Manifest, SavedModel
 from podfit._src.files import write_output
 from podfit._src.program import Program
 from podfit._src.report import Report
+from podfit._src.settings import identity
 from podfit._src.worker import protocol
 
 
@@ -62,8 +63,8 @@ def _manifest(request: Request, report: Report, saved: list[protocol.Saved]) -> 
     if isinstance(source, Program):
         settings, model = json.loads(json.dumps(source.keywords, default=repr)), None
     else:
-        settings = source.saved_settings()
-        model = SavedModel(traits=dataclasses.asdict(source.model.traits), identity=source.identity())
+        settings = identity.saved_settings(source)
+        model = SavedModel(traits=dataclasses.asdict(source.model.traits), identity=identity.of(source))
     return Manifest(
         target=report.target,
         machine=saved[0].machine,

@@ -10,6 +10,7 @@ from podfit._src.api import advice
 from podfit._src.api.request import Request
 from podfit._src.program import Program, Remark, Step
 from podfit._src.report import Finding, Memory, ModelInfo, Option, Report, Stage, TargetInfo, Verdict
+from podfit._src.settings import weights
 from podfit._src.sizes import format_bytes
 from podfit._src.targets import limits
 from podfit._src.worker.protocol import Lowered
@@ -209,7 +210,7 @@ def _report(request: Request, **fields: Any) -> Report:
     else:
         fields["model"] = ModelInfo(
             name=source.settings.model_name,
-            parameters=source.model.parameters,
+            parameters=weights.count(source.model),
             mesh={axis: size for axis, size in source.mesh.sizes.items() if size > 1},
             attention=source.attention,
             global_batch_size=source.microbatch * source.accumulation,

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from podfit._src.backends import jax_private
+from podfit._src import jax_private
 from podfit._src.options import Options
 
 # A kernel's payload holds source paths, and custom partitioning's an address.

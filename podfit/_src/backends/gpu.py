@@ -7,7 +7,8 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from podfit._src.backends import jax_private, stand_ins
+from podfit._src import jax_private
+from podfit._src.backends import stand_ins
 from podfit._src.options import Options
 from podfit._src.targets.gpu import Card
 from podfit._src.targets.target import Target

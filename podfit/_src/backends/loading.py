@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from jax.experimental.layout import Format, Layout
 
+from podfit._src import jax_private
 from podfit._src.artifact import machine
 from podfit._src.artifact.container import Artifact
 from podfit._src.artifact.manifest import Leaf, SavedStep
-from podfit._src.backends import jax_private, shardings, trees
+from podfit._src.backends import shardings, trees
 from podfit._src.errors import PodfitError
 from podfit._src.options import FLAG_VARIABLES
 from podfit._src.sizes import format_bytes

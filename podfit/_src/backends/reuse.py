@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from podfit._src.backends import jax_private, shardings, trees
+from podfit._src import jax_private
+from podfit._src.backends import shardings, trees
 from podfit._src.program import Remark
 
 _IGNORES_ADDRESSES = "jax_remove_custom_partitioning_ptr_from_cache_key"

@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 
+from podfit._src import jax_private
 from podfit._src.artifact.manifest import Leaf, SavedStep
-from podfit._src.backends import fingerprints, gpu, jax_private, shardings, trees
+from podfit._src.backends import fingerprints, gpu, shardings, trees
 from podfit._src.backends.xla import Lowering
 from podfit._src.errors import PodfitError
 from podfit._src.report import Option

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from podfit._src import jax_private
 from podfit._src.artifact.manifest import Sharding
-from podfit._src.backends import jax_private
 
 
 def describe(sharding: jax.sharding.Sharding, rank: int) -> Sharding:

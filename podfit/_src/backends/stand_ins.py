@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from podfit._src.backends import jax_private
+from podfit._src import jax_private
 from podfit._src.targets.target import Target
 
 MARK = "StandInDevice"

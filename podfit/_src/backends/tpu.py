@@ -7,8 +7,8 @@ from typing import Any
 
 from jax.experimental import topologies
 
-from podfit._src import versions
-from podfit._src.backends import jax_private, stand_ins
+from podfit._src import jax_private, versions
+from podfit._src.backends import stand_ins
 from podfit._src.targets.target import Target
 from podfit._src.targets.tpu import Slice
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import jax
 
-from podfit._src.backends import gpu, jax_private, reuse, stand_ins, tpu
+from podfit._src import jax_private
+from podfit._src.backends import gpu, reuse, stand_ins, tpu
 from podfit._src.errors import PodfitError
 from podfit._src.options import FLAG_VARIABLES, Choice, Options, OptionValue, from_environment
 from podfit._src.program import Argument, Step

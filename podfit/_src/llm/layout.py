@@ -1,34 +1,40 @@
 """The device mesh, and shardings over it from logical axes."""
 
-from collections.abc import Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from podfit._src.errors import PodfitError
-from podfit._src.settings.architecture import Axes
 from podfit._src.settings.plan import Plan
-from podfit._src.settings.rules import Spec
+from podfit._src.settings.rules import Axes, Spec
 
 
 def make_mesh(plan: Plan, devices: Sequence[Any]) -> Mesh:
     names = plan.settings.mesh_axes
+    kind = AxisType.Explicit if plan.settings.shard_mode == "explicit" else AxisType.Auto
+    return Mesh(_arranged(plan, devices), names, axis_types=(kind,) * len(names))
+
+
+def _arranged(plan: Plan, devices: Sequence[Any]) -> np.ndarray:
+    names = plan.settings.mesh_axes
     ici, dcn = ([sizes.get(name, 1) for name in names] for sizes in (plan.mesh.ici, plan.mesh.dcn))
     if plan.platform != "tpu":  # neighbours in the list share a host, and nothing else about their order matters
         pairs = [axis for index in range(len(names)) for axis in (index, index + len(names))]
-        return Mesh(np.array(devices).reshape(dcn + ici).transpose(pairs).reshape(np.multiply(dcn, ici)), names)
+        return np.array(devices).reshape(dcn + ici).transpose(pairs).reshape(np.multiply(dcn, ici))
     split = plan.settings.allow_split_physical_axes
     try:
         if np.prod(dcn) == 1:
-            return Mesh(mesh_utils.create_device_mesh(ici, devices, allow_split_physical_axes=split), names)
-        return Mesh(mesh_utils.create_hybrid_device_mesh(ici, dcn, devices, allow_split_physical_axes=split), names)
+            return mesh_utils.create_device_mesh(ici, devices, allow_split_physical_axes=split)
+        return mesh_utils.create_hybrid_device_mesh(ici, dcn, devices, allow_split_physical_axes=split)
     except NotImplementedError:
         sides = "x".join(str(max(side) + 1) for side in zip(*(device.coords for device in devices), strict=True))
         raise PodfitError(
-            f"The mesh {plan.mesh.as_settings()} cuts through an axis of the slice's {sides} torus. "
+            f"The mesh {plan.mesh.as_words()} cuts through an axis of the slice's {sides} torus. "
             "Set allow_split_physical_axes=true, or choose lengths that are products of its sides."
         ) from None
 
@@ -37,15 +43,81 @@ def partition_spec(spec: Spec) -> PartitionSpec:
     return PartitionSpec(*(axes or None for axes in spec))
 
 
+class Activation(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    axes: Axes
+    spec: Spec
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Layout:
-    def __init__(self, plan: Plan, mesh: Mesh) -> None:
-        self.plan, self.mesh = plan, mesh
+    plan: Plan
+    mesh: Mesh | AbstractMesh
+    in_stage: bool = False  # inside a pipeline's stage, where that axis is not the partitioner's
+    activations: list[Activation] = dataclasses.field(default_factory=list)  # all that were pinned while tracing
+
+    @property
+    def explicit(self) -> bool:
+        return self.plan.settings.shard_mode == "explicit"
+
+    def split(self, axes: Axes) -> Spec:
+        return self.plan.spec(axes, in_stage=self.in_stage)
 
     def spec(self, axes: Axes) -> PartitionSpec:
-        return partition_spec(self.plan.spec(axes))
+        return partition_spec(self.split(axes))
 
     def sharding(self, axes: Axes = (), *, on_host: bool = False) -> NamedSharding:
-        return NamedSharding(self.mesh, self.spec(axes), memory_kind="pinned_host" if on_host else None)
+        return self.sharding_of(self.split(axes), on_host=on_host)
 
-    def constrain(self, array: jax.Array, axes: Axes) -> jax.Array:
-        return jax.lax.with_sharding_constraint(array, self.sharding(axes))
+    def sharding_of(self, spec: Spec, *, on_host: bool = False) -> NamedSharding:
+        return NamedSharding(self.mesh, partition_spec(spec), memory_kind="pinned_host" if on_host else None)
+
+    def place(self, array: jax.Array, spec: Spec) -> jax.Array:
+        move = jax.sharding.reshard if self.explicit else jax.lax.with_sharding_constraint
+        return move(array, self.sharding_of(spec))
+
+    def constrain(self, array: jax.Array, axes: Axes, name: str) -> jax.Array:
+        self.record(array, axes, name)
+        return self.place(array, self.split(axes))
+
+    def record(self, array: jax.Array, axes: Axes, name: str) -> None:
+        self.activations.append(Activation(name, array.dtype.name, array.shape, axes, self.split(axes)))
+
+    def state(self, array: jax.Array, axes: Axes) -> jax.Array:
+        """Say what explicit mode has to be told, and the partitioner works out for itself."""
+        return self.place(array, self.split(axes)) if self.explicit else array
+
+    def result(self, axes: Axes) -> NamedSharding | None:
+        """The same, as an operation's `out_sharding`."""
+        return self.sharding(axes) if self.explicit else None
+
+    def beside(self, small: jax.Array, array: jax.Array) -> jax.Array:
+        """A scale or a bias, ready to broadcast over the leading dimensions of `array`."""
+        small = jax.lax.broadcast_to_rank(small.astype(array.dtype), array.ndim)
+        if not self.explicit:
+            return small
+        splits = zip(small.shape, jax.typeof(array).sharding.spec, strict=True)
+        spec = PartitionSpec(*(axes if size > 1 else None for size, axes in splits))
+        return jax.sharding.reshard(small, NamedSharding(self.mesh, spec))
+
+    def per_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        """Run `function` on each device's own parts."""
+        axes = frozenset(self.mesh.axis_names) - ({"stage"} if self.in_stage else set())
+        mapped = jax.shard_map(
+            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=False
+        )
+        if not self.explicit:
+            return mapped
+
+        def move(spec: PartitionSpec, tree: Any) -> Any:
+            return jax.tree.map(lambda leaf: jax.sharding.reshard(leaf, NamedSharding(self.mesh, spec)), tree)
+
+        return lambda *arrays: mapped(*jax.tree.map(move, in_specs, arrays))
+
+    def partitioned(self, function: Callable[..., Any], out_sharding: Any) -> Callable[..., Any]:
+        """Leave a library's code, which states no shardings, to the partitioner."""
+        if not self.explicit:
+            return function
+        return jax.sharding.auto_axes(function, axes=self.mesh.explicit_axes, out_sharding=out_sharding)

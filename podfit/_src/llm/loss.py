@@ -4,10 +4,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
-from podfit._src.llm import model
+from podfit._src.llm import chunks, model, trained
 from podfit._src.llm.layout import Layout
 from podfit._src.llm.model import Params
+from podfit._src.settings import rules, weights
 
 
 class Batch(NamedTuple):
@@ -20,11 +22,14 @@ class Batch(NamedTuple):
 
 
 def loss_and_gradients(layout: Layout, params: Params, batch: Batch) -> tuple[jax.Array, Params]:
-    """The mean over all the batch's real tokens."""
+    """The mean over all the batch's real tokens, and the gradients of the weights that are trained."""
     tokens = jnp.maximum(jnp.sum(batch.segments != 0), 1).astype(jnp.float32)
 
     def one_pass(microbatch: Batch) -> tuple[jax.Array, Params]:
-        loss, gradients = jax.value_and_grad(lambda params: _summed_loss(layout, params, microbatch) / tokens)(params)
+        def mean_loss(changing: Params) -> jax.Array:
+            return _summed_loss(layout, trained.merged(params, changing), microbatch) / tokens
+
+        loss, gradients = jax.value_and_grad(mean_loss)(trained.part(layout.plan, params))
         return loss, model.on_device(layout.plan, gradients)
 
     if layout.plan.accumulation == 1:
@@ -34,26 +39,38 @@ def loss_and_gradients(layout: Layout, params: Params, batch: Batch) -> tuple[ja
         return jax.tree.map(jnp.add, totals, one_pass(microbatch)), None
 
     zeros = jax.tree.map(
-        lambda weight: layout.constrain(jnp.zeros(weight.shape, layout.plan.settings.weight_dtype), weight.axes),
-        layout.plan.model.weights(),
+        lambda weight: layout.place(
+            jnp.zeros(weight.shape, layout.plan.settings.weight_dtype), layout.split(weight.axes)
+        ),
+        trained.part(layout.plan, weights.tree(layout.plan.model)),
     )
     return jax.lax.scan(accumulate, (jnp.zeros((), jnp.float32), zeros), batch)[0]
 
 
 def _summed_loss(layout: Layout, params: Params, batch: Batch) -> jax.Array:
     settings = layout.plan.settings
+    layout.record(batch.inputs, rules.TOKENS, "tokens")
+    if layout.plan.chunks > 1:  # the loss is a sum over tokens, so their order never has to be restored
+        whole = (rules.TOKENS[0], None)
+        batch = jax.tree.map(lambda array: chunks.balanced(layout.state(array, whole), layout.plan.chunks), batch)
     hidden = model.hidden_states(
         layout, params, batch.inputs, batch.positions, batch.segments if settings.packing else None
     )
     table = model.output_table(layout.plan, params)
     # Transposed, this finishes the table's gradient before the layers' begin, so the logits can be freed.
     hidden, table = jax.lax.optimization_barrier((hidden, table))
-    rows = (hidden, batch.targets, batch.segments != 0)
+    rows = (hidden, *(layout.state(array, rules.LOGITS[:2]) for array in (batch.targets, batch.segments != 0)))
     if settings.num_vocab_tiling == 1:
         return _cross_entropy(layout, table, *rows)
 
     def tiled(array: jax.Array) -> jax.Array:
-        return array.reshape(len(array), settings.num_vocab_tiling, -1, *array.shape[2:]).swapaxes(0, 1)
+        """Each device cuts its own part of a sequence."""
+        spec = layout.spec((*rules.LOGITS[:2], *rules.RESIDUAL[2:])[: array.ndim])
+
+        def cut(own: jax.Array) -> jax.Array:
+            return own.reshape(len(own), settings.num_vocab_tiling, -1, *own.shape[2:]).swapaxes(0, 1)
+
+        return layout.per_device(cut, (spec,), PartitionSpec(None, *spec))(array)
 
     # Only one tile's logits exist at a time, in the backward pass too.
     of_tile = jax.checkpoint(lambda tile: _cross_entropy(layout, table, *tile), prevent_cse=False)
@@ -66,7 +83,8 @@ def _cross_entropy(
 ) -> jax.Array:
     logits = model.logits_of(layout, table, hidden)
     # A comparison, not a gather, so that a sharded vocabulary stays sharded.
-    is_target = targets[..., None] == jax.lax.broadcasted_iota(targets.dtype, logits.shape, 2)
+    words = jax.lax.broadcasted_iota(targets.dtype, logits.shape, 2, out_sharding=layout.result(rules.LOGITS))
+    is_target = targets[..., None] == words
     target_logits = jnp.sum(jnp.where(is_target, logits, 0), axis=-1)
     log_total = jax.nn.logsumexp(logits, axis=-1)
     return jnp.sum(jnp.where(counted, log_total - target_logits, 0))

@@ -1,4 +1,4 @@
-"""Clipping, AdamW and its schedule. Hyperparameters are inputs of the step, so changing one compiles nothing."""
+"""Clipping, optimizers and schedule. Hyperparameters are inputs of the step, so changing one compiles nothing."""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from podfit._src.llm import trained
+from podfit._src.settings import weights
+from podfit._src.settings.plan import Plan
 from podfit._src.settings.schema import Settings
 
 
@@ -20,6 +23,8 @@ class Hyperparameters(NamedTuple):
     epsilon: Any
     weight_decay: Any
     clipping_threshold: Any  # 0 turns clipping off
+    muon_beta: Any = None  # these two are inputs only under Muon
+    muon_weight_decay: Any = None
 
     @classmethod
     def of(cls, settings: Settings) -> "Hyperparameters":
@@ -36,7 +41,9 @@ class Hyperparameters(NamedTuple):
             weight_decay=settings.adam_weight_decay,
             clipping_threshold=settings.gradient_clipping_threshold,
         )
-        return cls(*map(np.float32, values))
+        if settings.opt_type == "muon":
+            values = values._replace(muon_beta=settings.muon_beta, muon_weight_decay=settings.muon_weight_decay)
+        return jax.tree.map(np.float32, values)
 
 
 def learning_rate(hyper: Hyperparameters, step: jax.Array) -> jax.Array:
@@ -48,9 +55,35 @@ def learning_rate(hyper: Hyperparameters, step: jax.Array) -> jax.Array:
     return jnp.where(now < hyper.schedule_steps, hyper.learning_rate * share, 0)
 
 
-def adamw(settings: Settings, hyper: Hyperparameters, rate: Any) -> optax.GradientTransformation:
-    mu_dtype = settings.mu_dtype or settings.weight_dtype
-    return optax.adamw(rate, hyper.b1, hyper.b2, hyper.epsilon, mu_dtype=mu_dtype, weight_decay=hyper.weight_decay)
+def transformation(plan: Plan, hyper: Hyperparameters, rate: Any) -> optax.GradientTransformation:
+    settings = plan.settings
+    if settings.opt_type == "sgd":
+        return optax.sgd(rate)
+    # Pax's Adam corrects the moments' bias as it stores them, which gives the same updates. It has no mu_dtype.
+    mu_dtype = settings.weight_dtype if settings.opt_type == "adam_pax" else settings.mu_dtype or settings.weight_dtype
+    if settings.opt_type != "muon":
+        return optax.adamw(rate, hyper.b1, hyper.b2, hyper.epsilon, mu_dtype=mu_dtype, weight_decay=hyper.weight_decay)
+    from optax import contrib
+
+    def dimensions(path: Any, weight: weights.Weight) -> Any:
+        """A layer's matrices, each expert's for itself. None leaves a weight to AdamW."""
+        if not weight.inputs or (path[-1].key == "router" and not settings.muon_include_routers):
+            return None
+        cut = weight.leading + weight.inputs
+        return contrib.MuonDimensionNumbers(tuple(range(weight.leading, cut)), tuple(range(cut, len(weight.shape))))
+
+    return contrib.muon(
+        rate,
+        beta=hyper.muon_beta,
+        eps=hyper.epsilon,
+        weight_decay=hyper.muon_weight_decay,
+        mu_dtype=mu_dtype,
+        adam_b1=hyper.b1,
+        adam_b2=hyper.b2,
+        adam_weight_decay=hyper.weight_decay,
+        muon_weight_dimension_numbers=jax.tree.map_with_path(dimensions, trained.part(plan, weights.tree(plan.model))),
+        consistent_rms=settings.muon_consistent_rms,
+    )
 
 
 def clip(hyper: Hyperparameters, gradients: Any) -> tuple[Any, jax.Array]:

@@ -1,15 +1,35 @@
 """Runs one layer after another over stacked weights: scanned or unrolled, under the remat policy."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from podfit._src.llm.layout import Layout
+from podfit._src.settings.architecture import Stack
 from podfit._src.settings.plan import Plan
+from podfit._src.settings.weights import CHOICE_BIAS
 
 Weights = dict[str, jax.Array]
-Layer = Callable[[jax.Array, Weights, Any], jax.Array]
+Layer = Callable[[Layout, int | None, jax.Array, Weights, Any], jax.Array]
+
+
+class Stacked(NamedTuple):
+    """Each layer fetches its own weights from `values`, under remat, so that no slice is ever saved.
+
+    Differentiating such a fetch would give every layer a gradient the size of the whole stack. So gradients
+    flow to `outlets`, which has a row for each layer of the trained weights, and whose values are never read.
+    """
+
+    values: Weights
+    outlets: Weights
+
+    @classmethod
+    def of(cls, plan: Plan, stack: Stack, weights: Weights) -> "Stacked":
+        trained = {name: weight for name, weight in weights.items() if f"{stack.name}/{name}" in plan.trained}
+        return cls(jax.lax.stop_gradient(weights), on_device(plan, trained))
 
 
 def on_device(plan: Plan, weights: Any) -> Any:
@@ -20,47 +40,69 @@ def on_device(plan: Plan, weights: Any) -> Any:
 
 
 @jax.named_scope("layers")
-def run(plan: Plan, layer: Layer, x: jax.Array, stacks: Weights, shared: Any) -> jax.Array:
-    """Each layer fetches its own weights from the stacks, under remat, so that no slice is ever saved.
+def run(layout: Layout, stack: Stack, layer: Layer, x: jax.Array, weights: Weights, shared: Any) -> jax.Array:
+    windows = [layout.plan.model.window(stack.first + index) for index in range(stack.layers)]
+    return through(layout, layer, windows, x, Stacked.of(layout.plan, stack, weights), 0, shared)
 
-    Differentiating such a fetch would give every layer a gradient the size of the whole stack. So gradients
-    flow to `outlets`, a slice for each layer, whose values are never read.
-    """
-    dtype = x.dtype
 
-    @jax.custom_jvp
-    def fetch(stacks: Weights, index: jax.Array, outlets: Weights) -> Weights:
-        slices = {
-            name: jax.lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
-            for name, stack in stacks.items()
-        }
-        return {name: on_device(plan, weight).astype(outlets[name].dtype) for name, weight in slices.items()}
+def through(
+    layout: Layout, layer: Layer, windows: list[int | None], x: jax.Array, stacked: Stacked, first: Any, shared: Any
+) -> jax.Array:
+    """One layer for each of `windows`. Their values start at row `first`, and their outlets at row 0."""
+    plan, count = layout.plan, len(windows)
+    steps = {window: _step(layout, functools.partial(layer, layout, window)) for window in windows}
+    period = len(plan.model.traits.windowed)
+    if plan.model.scanned and count % period == 0:
 
-    fetch.defjvp(lambda primals, tangents: (fetch(*primals), tangents[2]))
+        def repeat(x: jax.Array, row: tuple[jax.Array, Weights]) -> tuple[jax.Array, None]:
+            index, outlets = row
+            for phase, own in enumerate(_unstacked(outlets, period) if period > 1 else [outlets]):
+                x = steps[windows[phase]](x, stacked.values, index + phase if phase else index, own, shared)
+            return x, None
 
-    def one_layer(x: jax.Array, stacks: Weights, index: jax.Array, outlets: Weights, shared: Any) -> jax.Array:
-        weights = {name: weight.astype(dtype) for name, weight in fetch(stacks, index, outlets).items()}
-        return layer(x, weights, shared)
-
-    step, values, outlets = (_rematerialized(plan, one_layer), jax.lax.stop_gradient(stacks), on_device(plan, stacks))
-    if plan.model.scanned:
-        rows = (jnp.arange(plan.model.layers), outlets)
-        return jax.lax.scan(lambda x, row: (step(x, values, *row, shared), None), x, rows)[0]
+        rows = stacked.outlets
+        if period > 1:
+            rows = {name: weight.reshape(-1, period, *weight.shape[1:]) for name, weight in rows.items()}
+        return jax.lax.scan(repeat, x, (first + jnp.arange(0, count, period), rows))[0]
     # The barrier keeps the stacking of gradients out of the optimizer's kernels, which would grow with depth.
-    slices = {name: jnp.unstack(jax.lax.optimization_barrier(stack.astype(dtype))) for name, stack in outlets.items()}
-    step = jax.jit(step)  # traced and lowered once, however many layers there are
-    for index in range(plan.model.layers):
-        x = step(x, values, jnp.int32(index), {name: rows[index] for name, rows in slices.items()}, shared)
+    outlets = {name: jax.lax.optimization_barrier(rows.astype(x.dtype)) for name, rows in stacked.outlets.items()}
+    steps = {window: jax.jit(step) for window, step in steps.items()}  # traced and lowered once for all layers
+    for index, (window, own) in enumerate(zip(windows, _unstacked(outlets, count), strict=True)):
+        x = steps[window](x, stacked.values, jnp.int32(first + index), own, shared)
     return x
 
 
-def _rematerialized(plan: Plan, layer: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+def _unstacked(stacks: Weights, count: int) -> list[Weights]:
+    rows = {name: jnp.unstack(stack) for name, stack in stacks.items()}
+    return [{name: rows[name][index] for name in rows} for index in range(count)]
+
+
+def _step(layout: Layout, layer: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    plan = layout.plan
+
+    def row(stack: jax.Array, index: jax.Array) -> jax.Array:
+        return on_device(plan, jax.lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False))
+
+    @jax.custom_jvp
+    def fetch(values: Weights, index: jax.Array, outlets: Weights) -> Weights:
+        return {name: row(values[name], index).astype(outlet.dtype) for name, outlet in outlets.items()}
+
+    fetch.defjvp(lambda primals, tangents: (fetch(*primals), tangents[2]))
+
+    def one_layer(x: jax.Array, values: Weights, index: jax.Array, outlets: Weights, shared: Any) -> jax.Array:
+        frozen = {name: row(stack, index) for name, stack in values.items() if name not in outlets}
+        weights = fetch(values, index, outlets) | frozen
+        # Rounding the router's bias would change which experts are chosen.
+        return layer(x, {name: w if name == CHOICE_BIAS else w.astype(x.dtype) for name, w in weights.items()}, shared)
+
     if plan.kept is None:
-        return layer
+        return one_layer
     policy = jax.checkpoint_policies.save_and_offload_only_these_names(
         names_which_can_be_saved=plan.kept.on_device,
         names_which_can_be_offloaded=plan.kept.on_host,
         offload_src="device",
         offload_dst="pinned_host",
     )
-    return jax.checkpoint(layer, policy=policy, prevent_cse=not plan.model.scanned)
+    # A loop's passes keep the compiler from merging a recomputation with the original. Within a pass, nothing does.
+    alone_in_a_loop = plan.model.scanned and len(plan.model.traits.windowed) == 1
+    return jax.checkpoint(one_layer, policy=policy, prevent_cse=not alone_in_a_loop)

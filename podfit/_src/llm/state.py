@@ -1,18 +1,22 @@
 """The training state: its shapes, its shardings and its first values."""
 
+import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
+from jax.tree_util import DictKey
 
-from podfit._src.llm import optimizer
+from podfit._src.llm import optimizer, trained
 from podfit._src.llm.layout import Layout
 from podfit._src.llm.model import Params
-from podfit._src.settings.architecture import Weight
+from podfit._src.settings import weights
 from podfit._src.settings.plan import Plan
+from podfit._src.settings.rules import Axes, Spec
+from podfit._src.settings.weights import Weight
 
 MADE_ON_THE_HOST = 2**20  # elements: NumPy makes an array this small sooner than XLA compiles its generator
 
@@ -24,27 +28,62 @@ class State(NamedTuple):
     opt_state: Any
 
 
+@dataclasses.dataclass(frozen=True)
+class Declared:
+    shape: tuple[int, ...]
+    dtype: str
+    axes: Axes
+    spec: Spec
+    on_host: bool = False
+
+
+def declared(plan: Plan) -> State:
+    """The state's arrays, each as a `Declared`."""
+    settings, model = plan.settings, weights.tree(plan.model)
+
+    def of_weight(weight: Weight) -> Declared:
+        on_host = settings.parameter_memory_host_offload
+        return Declared(weight.shape, settings.weight_dtype, weight.axes, plan.spec(weight.axes), on_host)
+
+    def of_optimizer(path: Any, leaf: Any) -> Declared:
+        # A moment's path ends with its weight's.
+        weight = by_path.get("/".join(key.key for key in path[-2:] if isinstance(key, DictKey)))
+        if weight is None or weight.shape != leaf.shape:
+            return _replicated(leaf)
+        on_host = settings.optimizer_memory_host_offload
+        return Declared(leaf.shape, leaf.dtype.name, weight.axes, update_spec(plan, weight), on_host)
+
+    by_path = weights.by_path(plan.model)
+    shapes = jax.tree.map(lambda w: jax.ShapeDtypeStruct(w.shape, settings.weight_dtype), trained.part(plan, model))
+    first = jax.eval_shape(optimizer.transformation(plan, optimizer.Hyperparameters.of(settings), 0.0).init, shapes)
+    rng = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0, impl=generator(plan))))
+    step = jax.ShapeDtypeStruct((), jnp.int32)
+    params, opt_state = jax.tree.map(of_weight, model), jax.tree.map_with_path(of_optimizer, first)
+    return State(_replicated(step), _replicated(rng), params, opt_state)
+
+
+def _replicated(leaf: Any) -> Declared:
+    return Declared(leaf.shape, leaf.dtype.name, (None,) * leaf.ndim, ())
+
+
+def update_spec(plan: Plan, weight: Weight) -> Spec:
+    """How the optimizer's work on a weight is split. Over the data axis too, where asked, if a dimension divides."""
+    spec = plan.spec(weight.axes)
+    if not plan.settings.shard_optimizer_over_data or plan.mesh.sizes["data"] == 1 or "data" in sum(spec, ()):
+        return spec
+    # Best is the dimension that FSDP splits: the gradient is then scattered once.
+    for dimension in sorted(range(len(spec)), key=lambda at: ("fsdp" not in spec[at], at < weight.leading)):
+        if weight.shape[dimension] % plan.ways(axes := (*spec[dimension], "data")) == 0:
+            return (*spec[:dimension], axes, *spec[dimension + 1 :])
+    return spec
+
+
 def abstract_state(layout: Layout) -> State:
-    settings, weights = layout.plan.settings, layout.plan.model.weights()
+    def placed(array: Declared) -> jax.ShapeDtypeStruct:
+        sharding = layout.sharding_of(array.spec, on_host=array.on_host)
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
-    def placed(weight: Weight, dtype: Any, on_host: bool) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(weight.shape, dtype, sharding=layout.sharding(weight.axes, on_host=on_host))
-
-    def replicated(leaf: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=layout.sharding())
-
-    params = jax.tree.map(lambda w: placed(w, settings.weight_dtype, settings.parameter_memory_host_offload), weights)
-    transformation = optimizer.adamw(settings, optimizer.Hyperparameters.of(settings), 0.0)
-    unplaced = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, settings.weight_dtype), weights)
-    opt_state = optax.tree.map_params(
-        transformation,
-        lambda moment, weight: placed(weight, moment.dtype, settings.optimizer_memory_host_offload),
-        jax.eval_shape(transformation.init, unplaced),
-        weights,
-        transform_non_params=replicated,
-    )
-    rng = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0, impl=generator(layout.plan))))
-    return State(replicated(jax.ShapeDtypeStruct((), jnp.int32)), replicated(rng), params, opt_state)
+    return jax.tree.map(placed, declared(layout.plan))
 
 
 def generator(plan: Plan) -> str:
@@ -52,22 +91,26 @@ def generator(plan: Plan) -> str:
     return "unsafe_rbg" if plan.platform == "tpu" else "threefry2x32"
 
 
-def first_value(impl: str, dtype: Any, weight: Weight, seed: Any, index: Any) -> jax.Array:
+def first_value(impl: str, dtype: Any, weight: Weight, stated: Any, seed: Any, index: Any) -> jax.Array:
     """One weight. They are made one at a time, so initialisation needs scratch for one only."""
     if weight.fan_in is None:
-        return jnp.ones(weight.shape, dtype)
+        return jnp.full(weight.shape, weight.constant, dtype, out_sharding=stated)
     key = jax.random.fold_in(jax.random.key(seed, impl=impl), index)
-    random = jax.random.normal(key, weight.shape, jnp.float32)
+    random = jax.random.normal(key, weight.shape, jnp.float32, out_sharding=stated)
     return (random / math.sqrt(weight.fan_in)).astype(dtype)
 
 
-def initial_state(layout: Layout, seed: int, params: Params | None = None) -> State:
-    abstract = abstract_state(layout)
-    if params is None:
-        weights, tree = jax.tree.flatten(layout.plan.model.weights())
-        pairs = enumerate(zip(weights, jax.tree.leaves(abstract.params), strict=True))
-        values = [_first(layout, weight, like, seed, index) for index, (weight, like) in pairs]
-        params = jax.tree.unflatten(tree, values)
+def initial_state(layout: Layout, seed: int, given: Mapping[str, jax.Array] | None = None) -> State:
+    """`given` holds pretrained weights by their paths."""
+    abstract, by_path = abstract_state(layout), weights.by_path(layout.plan.model)
+    # Adapters are numbered last, so that the other weights are the same with them as without.
+    order = sorted(by_path, key=lambda path: (weights.ADAPTER in path, path.split("/")))
+
+    def first(keys: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+        path = "/".join(key.key for key in keys)
+        return given[path] if given and path in given else _first(layout, by_path[path], like, seed, order.index(path))
+
+    params = jax.tree.map_with_path(first, abstract.params)
     step, opt_state = jax.tree.map(_zeros, (abstract.step, abstract.opt_state))
     rng = np.random.default_rng(seed).integers(2**32, size=abstract.rng.shape)
     return State(step, from_host(rng, abstract.rng), params, opt_state)
@@ -80,11 +123,13 @@ def from_host(values: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
 
 def _first(layout: Layout, weight: Weight, like: jax.ShapeDtypeStruct, seed: int, index: int) -> jax.Array:
     if like.size > MADE_ON_THE_HOST:
-        make = jax.jit(first_value, static_argnums=(0, 1, 2), out_shardings=layout.sharding(weight.axes))
-        value = make(generator(layout.plan), like.dtype, weight, np.uint32(seed), np.uint32(index))
+        make = jax.jit(first_value, static_argnums=(0, 1, 2, 3), out_shardings=layout.sharding(weight.axes))
+        value = make(
+            generator(layout.plan), like.dtype, weight, layout.result(weight.axes), np.uint32(seed), np.uint32(index)
+        )
         return jax.device_put(value, like.sharding)
     if weight.fan_in is None:
-        return from_host(np.ones(like.shape), like)
+        return from_host(np.full(like.shape, weight.constant), like)
     return from_host(np.random.default_rng([seed, index]).standard_normal(like.shape) / math.sqrt(weight.fan_in), like)
 
 

@@ -34,13 +34,11 @@ def targets(rows: list[dict[str, Any]]) -> RenderableType:
 
 
 def models(rows: list[dict[str, Any]]) -> RenderableType:
-    sizes = ("parameters", "layers", "width", "heads", "kv_heads", "vocabulary")
+    sizes = ("parameters", "layers", "width", "heads", "kv_heads", "vocabulary", "experts")
     columns = (Column(size.replace("kv_", "KV "), justify="right") for size in sizes)
     table = Table("name", *columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(row["name"], *(f"{row[size]:,}" for size in sizes))
     aliases = ", ".join(alias for row in rows for alias in row["aliases"])
-    remarks = (
-        f"\nAlso {aliases}.\n-m also takes a Llama, Qwen3 or Mistral config.json, its folder, or a Hugging Face hub id."
-    )
+    remarks = f"\nAlso {aliases}.\n-m also takes a config.json of these families, its folder, or a Hugging Face hub id."
     return Group(table, Text(remarks, "dim"))

@@ -1,24 +1,27 @@
-"""A model's sizes, and its weights: each declared once, with shape and logical axes."""
+"""A model's sizes, and how its layers are grouped."""
 
 import dataclasses
-import math
-from typing import Any
 
 from podfit._src.errors import Faults
-from podfit._src.settings.models import Traits
-from podfit._src.settings.schema import MAX_LAYERS, Settings
-
-Axes = tuple[str | None, ...]
+from podfit._src.settings.schema import MAX_EXPERTS, MAX_LAYERS, Settings
+from podfit._src.settings.traits import Traits
 
 
 @dataclasses.dataclass(frozen=True)
-class Weight:
-    shape: tuple[int, ...]
-    axes: Axes
-    fan_in: int | None = None  # a random weight has variance 1 / fan_in; a norm's scale has none and starts at 1
+class Stack:
+    """Layers of one kind, whose weights are stacked."""
 
-    def stacked(self, layers: int) -> "Weight":
-        return Weight((layers, *self.shape), ("layers", *self.axes), self.fan_in)
+    name: str
+    first: int
+    layers: int
+    sparse: bool
+    # In a pipeline each stage runs `per_stage` layers and passes on, round and round.
+    stages: int = 1
+    per_stage: int = 1
+
+    @property
+    def rounds(self) -> int:
+        return self.layers // (self.stages * self.per_stage)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,84 +38,100 @@ class Architecture:
     fused_mlp: bool
     scanned: bool
     traits: Traits
+    experts: int  # 1 for a dense model
+    chosen_experts: int
+    expert_mlp: int
+    lora_rank: int
+    stages: int
+    per_stage: int
+    staged_layers: int | None  # None for all that are of the last layer's kind
 
     @classmethod
-    def of(cls, settings: Settings, traits: Traits) -> "Architecture":
+    def of(cls, settings: Settings, traits: Traits, stages: int = 1) -> "Architecture":
         # Each doubling of global_parameter_scale goes, in turn, to heads and MLP, to width, and to depth.
         doublings = settings.global_parameter_scale.bit_length() - 1
         inner, width, depth = (2 ** ((doublings + lead) // 3) for lead in (2, 1, 0))
+        latent = traits.latent
         return cls(
             width=settings.base_emb_dim * width,
             mlp=settings.base_mlp_dim * inner,
             layers=settings.base_num_decoder_layers * depth,
             heads=settings.base_num_query_heads * inner,
-            kv_heads=settings.base_num_kv_heads * inner,
-            head_dim=settings.head_dim,
+            kv_heads=(settings.base_num_query_heads if latent else settings.base_num_kv_heads) * inner,
+            head_dim=latent.plain_dim + latent.rotary_dim if latent else settings.head_dim,
             vocabulary=settings.vocab_size,
             tied=settings.logits_via_embedding,
-            fused_qkv=settings.fused_qkv,
+            fused_qkv=settings.fused_qkv and not latent,
             fused_mlp=settings.fused_mlp,
             scanned=settings.scan_layers,
             traits=traits,
+            experts=settings.num_experts,
+            chosen_experts=settings.num_experts_per_tok,
+            expert_mlp=(settings.base_moe_mlp_dim or settings.base_mlp_dim) * inner,
+            lora_rank=settings.lora_rank,
+            stages=stages,
+            # One repeat of the window's pattern counts as a layer, as it does in MaxText.
+            per_stage=settings.num_layers_per_pipeline_stage * len(traits.windowed),
+            staged_layers=settings.pipeline_parallel_layers,
         )
 
-    def check(self, faults: Faults) -> None:
+    @property
+    def value_dim(self) -> int:
+        return self.traits.latent.value_dim if self.traits.latent else self.head_dim
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.traits.latent.rotary_dim if self.traits.latent else self.head_dim
+
+    @property
+    def dense_layers(self) -> int:
+        return min(self.traits.routing.dense_layers, self.layers) if self.experts > 1 else self.layers
+
+    @property
+    def sparse(self) -> bool:
+        return self.dense_layers < self.layers
+
+    @property
+    def layers_of_the_last_kind(self) -> int:
+        return self.layers - self.dense_layers or self.layers
+
+    @property
+    def routes_by_group(self) -> bool:
+        routing = self.traits.routing
+        size, rest = divmod(self.experts, routing.groups)
+        return routing.groups > 1 and not rest and size > 1 and size * routing.chosen_groups >= self.chosen_experts
+
+    def window(self, layer: int) -> int | None:
+        pattern = self.traits.windowed
+        return self.traits.sliding_window if pattern[layer % len(pattern)] else None
+
+    def stacks(self) -> list[Stack]:
+        """In the order in which they run."""
+        alike = self.layers_of_the_last_kind
+        last = min(self.staged_layers or alike, alike) if self.stages > 1 else alike
+        stacks = [
+            Stack("dense_layers", 0, self.layers - alike, sparse=False),
+            Stack("unstaged_layers", self.layers - alike, alike - last, self.sparse),
+            Stack("layers", self.layers - last, last, self.sparse, self.stages, self.per_stage),
+        ]
+        return [stack for stack in stacks if stack.layers]
+
+    def check(self, faults: Faults, notices: list[str]) -> None:
         if self.heads % self.kv_heads:
             faults.append(
                 f"base_num_query_heads: {self.heads} query heads do not divide among {self.kv_heads} KV heads "
                 "(base_num_kv_heads). Make the first a multiple of the second."
             )
-        if self.head_dim % 2:
-            faults.append(f"head_dim={self.head_dim}: rotary embeddings need an even number.")
+        if self.rotary_dim % 2:
+            faults.append(f"head_dim={self.rotary_dim}: rotary embeddings need an even number.")
         if self.layers > MAX_LAYERS:
             faults.append(f"base_num_decoder_layers: {self.layers:,} layers are past the limit of {MAX_LAYERS:,}.")
-
-    def layer_weights(self) -> dict[str, Weight]:
-        width, heads, kv_heads, head = self.width, self.heads, self.kv_heads, self.head_dim
-        weights = {"attention_norm": Weight((width,), ("norm",))}
-        if self.fused_qkv:  # each KV head lies beside its query heads, so that tensor parallelism keeps them together
-            shape = (width, kv_heads, heads // kv_heads + 2, head)
-            weights["qkv"] = Weight(shape, ("embed_attn", "kv_heads", "qkv", "kv"), width)
-        else:
-            weights["query"] = Weight((width, heads, head), ("embed_attn", "q_heads", "kv"), width)
-            weights["key"] = weights["value"] = Weight(
-                (width, kv_heads, head), ("embed_attn", "kv_heads", "kv_head_dim"), width
+        if self.experts > MAX_EXPERTS:
+            faults.append(f"num_experts={self.experts:,} is past the limit of {MAX_EXPERTS:,}.")
+        if self.sparse and self.chosen_experts > self.experts:
+            faults.append(f"num_experts_per_tok={self.chosen_experts} is more than num_experts={self.experts}.")
+        if self.sparse and self.traits.routing.groups > 1 and not self.routes_by_group:
+            notices.append(
+                f"num_experts={self.experts} does not make this model's {self.traits.routing.groups} routing groups, "
+                "so tokens choose among all experts."
             )
-        if self.traits.qk_norm:
-            weights["query_norm"] = weights["key_norm"] = Weight((head,), (None,))
-        weights["out"] = Weight((heads, head, width), ("heads", "kv", "embed_attn"), heads * head)
-        weights["mlp_norm"] = Weight((width,), ("norm",))
-        if self.fused_mlp:
-            weights["wi"] = Weight((width, 2, self.mlp), ("embed", None, "mlp"), width)
-        else:
-            weights["wi_0"] = weights["wi_1"] = Weight((width, self.mlp), ("embed", "mlp"), width)
-        weights["wo"] = Weight((self.mlp, width), ("mlp", "embed"), self.mlp)
-        return weights
-
-    def outer_weights(self) -> dict[str, Weight]:
-        # A table that also makes unscaled logits must start small.
-        fan_in = self.width if self.tied and not self.traits.scale_tied_logits else 1
-        weights = {
-            "embedding": Weight((self.vocabulary, self.width), ("vocab", "embed_vocab"), fan_in),
-            "final_norm": Weight((self.width,), ("norm",)),
-        }
-        if not self.tied:
-            weights["logits"] = Weight((self.width, self.vocabulary), ("embed_vocab", "vocab"), self.width)
-        return weights
-
-    def weights(self) -> dict[str, Any]:
-        """The parameter tree. Layers are stacked, whether they are scanned or unrolled."""
-        return {**self.outer_weights(), "layers": self._stacked()}
-
-    def named_weights(self) -> dict[str, Weight]:
-        return self.outer_weights() | {f"layers/{name}": weight for name, weight in self._stacked().items()}
-
-    def all_weights(self) -> list[Weight]:
-        return list(self.named_weights().values())
-
-    @property
-    def parameters(self) -> int:
-        return sum(math.prod(weight.shape) for weight in self.all_weights())
-
-    def _stacked(self) -> dict[str, Weight]:
-        return {name: weight.stacked(self.layers) for name, weight in self.layer_weights().items()}

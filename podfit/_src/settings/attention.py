@@ -3,6 +3,7 @@
 from typing import Literal
 
 from podfit._src.errors import Faults
+from podfit._src.settings.architecture import Architecture
 from podfit._src.settings.schema import Settings
 from podfit._src.targets.target import Target
 
@@ -12,47 +13,70 @@ SPLASH_LANES = 128
 FLASH_MIN_BLOCK = 16
 
 
-def kernel(settings: Settings, target: Target, faults: Faults, notices: list[str]) -> Kernel:
-    platform = target.platform
-    if settings.attention.startswith("cudnn"):
-        faults += [f"attention={settings.attention} needs {need}." for need in _cudnn_needs(settings, target)]
-        return "cudnn"
-    if settings.attention == "dot_product" or (settings.attention == "autoselected" and platform == "cpu"):
+def chunks(settings: Settings, context_ways: int) -> int:
+    """How many parts of a sequence a kernel sees one by one.
+
+    A device holds an early and a late one, which evens out the work. Ulysses brings whole sequences together.
+    """
+    return 1 if context_ways == 1 or settings.context_parallel_strategy == "ulysses" else 2 * context_ways
+
+
+def kernel(
+    settings: Settings, model: Architecture, parts: int, target: Target, faults: Faults, notices: list[str]
+) -> Kernel:
+    platform, asked = target.platform, settings.attention
+    if settings.max_target_length % parts:
+        faults.append(
+            f"max_target_length={settings.max_target_length}: context parallelism over {parts // 2} devices "
+            f"needs a multiple of {parts}."
+        )
         return "dot_product"
-    needs = _splash_needs(settings) if platform == "tpu" else _flash_needs(settings)
-    if needs and settings.attention == "autoselected":
+    if asked.startswith("cudnn"):
+        beyond = {"sinks": model.traits.sinks, "latent attention": model.traits.latent, "split sequences": parts > 1}
+        lacking = [what for what, needed in beyond.items() if needed]
+        if not lacking or platform != "gpu":
+            faults += [f"attention={asked} needs {need}." for need in _cudnn_needs(settings, target)]
+            return "cudnn"
+        notices.append(f"attention={asked}: JAX's cuDNN call takes no {' or '.join(lacking)}, so flash is used.")
+    if asked == "dot_product" or (asked == "autoselected" and platform == "cpu"):
+        return "dot_product"
+    needs = _splash_needs(settings, parts) if platform == "tpu" else _flash_needs(settings, model, parts)
+    if needs and asked == "autoselected":
         notices.append(f"attention=autoselected chose dot_product, since flash needs {' and '.join(needs)}.")
         return "dot_product"
     faults += [f"attention=flash needs {need}. Change that, or use attention=dot_product." for need in needs]
     return "splash" if platform == "tpu" else "pallas_flash"
 
 
-def splash_blocks(settings: Settings) -> dict[str, int]:
-    """The kernel's block sizes. As in MaxText, a block is at most the whole sequence."""
+def splash_blocks(settings: Settings, length: int) -> dict[str, int]:
+    """The kernel's block sizes. As in MaxText, a block is at most all that the kernel sees."""
     names = ["q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute"]
     names += [] if settings.sa_use_fused_bwd_kernel else ["q_dq", "kv_dq"]
-    return {f"block_{name}": min(getattr(settings, f"sa_block_{name}"), settings.max_target_length) for name in names}
+    return {f"block_{name}": min(getattr(settings, f"sa_block_{name}"), length) for name in names}
 
 
-def _splash_needs(settings: Settings) -> list[str]:
-    length, blocks = settings.max_target_length, splash_blocks(settings)
+def _splash_needs(settings: Settings, parts: int) -> list[str]:
+    length = settings.max_target_length // parts
     if length % SPLASH_LANES:
-        return [f"a max_target_length that is a multiple of {SPLASH_LANES}, not {length}"]
-    needs = []
+        return [f"a max_target_length that is a multiple of {SPLASH_LANES * parts}, not {settings.max_target_length}"]
+    needs, blocks = [], splash_blocks(settings, length)
+    length_name = "max_target_length" if parts == 1 else f"max_target_length / {parts}"
     for name, size in blocks.items():
         whole = name.removesuffix("_compute")
-        outer, outer_name = (length, "max_target_length") if whole == name else (blocks[whole], f"sa_{whole}")
+        outer, outer_name = (length, length_name) if whole == name else (blocks[whole], f"sa_{whole}")
         if size % SPLASH_LANES or outer % size:
             needs.append(f"sa_{name} ({size}) to be a multiple of {SPLASH_LANES} that divides {outer_name} ({outer})")
     return needs
 
 
-def _flash_needs(settings: Settings) -> list[str]:
-    needs = []
-    if settings.max_target_length % FLASH_MIN_BLOCK:
-        needs.append(f"a max_target_length that is a multiple of {FLASH_MIN_BLOCK}, not {settings.max_target_length}")
-    if settings.head_dim not in (16, 32, 64, 128, 256):
-        needs.append(f"a head_dim that is a power of two from 16 to 256, not {settings.head_dim}")
+def _flash_needs(settings: Settings, model: Architecture, parts: int) -> list[str]:
+    needs, unit = [], FLASH_MIN_BLOCK * parts
+    if settings.max_target_length % unit:
+        needs.append(f"a max_target_length that is a multiple of {unit}, not {settings.max_target_length}")
+    if model.value_dim not in (16, 32, 64, 128, 256):
+        needs.append(f"a head_dim that is a power of two from 16 to 256, not {model.value_dim}")
+    elif model.head_dim % FLASH_MIN_BLOCK or model.head_dim > 256:
+        needs.append(f"queries whose width is a multiple of {FLASH_MIN_BLOCK} up to 256, not {model.head_dim}")
     return needs
 
 

@@ -3,52 +3,15 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ValidationError
 
 from podfit._src.errors import PodfitError
 from podfit._src.files import read_input
-from podfit._src.settings.models import HUB_ID, Record, RopeScaling, Traits, dense
-from podfit._src.settings.schema import Amount, Count, Positive
-
-_FAMILIES = ("llama", "mistral", "qwen3")
-
-
-class _Rope(BaseModel):
-    rope_type: Literal["default", "linear", "llama3"] | None = None
-    type: Literal["default", "linear", "llama3"] = "default"  # the older name of rope_type
-    rope_theta: Positive | None = None
-    factor: Positive | None = None
-    original_max_position_embeddings: Count | None = None
-    low_freq_factor: Positive = 1.0
-    high_freq_factor: Positive = 4.0
-
-
-class _Config(BaseModel):
-    """A size is never guessed. Fields that older files leave out have the meaning that `transformers` gives."""
-
-    model_config = ConfigDict(protected_namespaces=())
-
-    model_type: str
-    hidden_size: Count
-    intermediate_size: Count
-    num_hidden_layers: Count
-    num_attention_heads: Count
-    vocab_size: Count
-    num_key_value_heads: Count | None = None
-    head_dim: Count | None = None
-    rms_norm_eps: Amount = 1e-6
-    tie_word_embeddings: bool = False
-    rope_theta: Positive = 10_000
-    rope_scaling: _Rope | None = None
-    rope_parameters: _Rope | None = None
-    sliding_window: Count | None = None
-    use_sliding_window: Literal[False] | None = None
-    hidden_act: Literal["silu"] = "silu"
-    attention_bias: Literal[False] = False
-    mlp_bias: Literal[False] = False
-    attention_dropout: Annotated[Amount, Field(le=0)] | None = None
+from podfit._src.settings import huggingface_fields as fields
+from podfit._src.settings.models import HUB_ID, Record, dense
+from podfit._src.settings.traits import Latent, RopeScaling, Routing, Traits, Yarn, yarn_gain
 
 
 def locate(name: str) -> Path | None:
@@ -75,14 +38,15 @@ def _download(repository: str) -> Path:
 
 def read_record(path: Path) -> Record:
     config = _parse(path)
-    rope = config.rope_parameters or config.rope_scaling or _Rope()
+    rope = config.rope_parameters or config.rope_scaling or fields.Rope()
     traits = Traits(
-        qk_norm=config.model_type == "qwen3",
-        rope_scaling=_rope_scaling(rope, path),
-        sliding_window=config.sliding_window if config.model_type == "mistral" else None,
+        qk_norm=isinstance(config, fields.Qwen3 | fields.Qwen3Moe),
+        sliding_window=getattr(config, "sliding_window", None),
         scale_tied_logits=False,
+        **_rope_traits(config, rope, path),
+        **_sparse_traits(config, path),
     )
-    return dense(
+    record = dense(
         config.hidden_size,
         config.intermediate_size,
         config.num_hidden_layers,
@@ -90,14 +54,18 @@ def read_record(path: Path) -> Record:
         config.num_key_value_heads or config.num_attention_heads,
         vocabulary=config.vocab_size,
         rope=rope.rope_theta or config.rope_theta,
-        head_dim=config.head_dim or config.hidden_size // config.num_attention_heads,
+        head_dim=128 if traits.latent else config.head_dim or config.hidden_size // config.num_attention_heads,
         epsilon=config.rms_norm_eps,
         tied=config.tie_word_embeddings,
         traits=traits,
     )
+    if not isinstance(config, fields.Sparse | fields.Deepseek2):
+        return record
+    experts = config.num_local_experts if isinstance(config, fields.Sparse) else config.n_routed_experts
+    return record.with_experts(experts, config.num_experts_per_tok, getattr(config, "moe_intermediate_size", -1))
 
 
-def _parse(path: Path) -> _Config:
+def _parse(path: Path) -> fields.Llama:
     try:
         content = json.loads(read_input(path), object_pairs_hook=_without_repeats)
     except ValueError as error:
@@ -105,23 +73,19 @@ def _parse(path: Path) -> _Config:
     except RecursionError:
         raise PodfitError(f"{path}: nesting is too deep for a config.json.") from None
     family = content.get("model_type") if isinstance(content, dict) else None
-    if family not in _FAMILIES:
+    if not isinstance(family, str) or family not in fields.FAMILIES:
         raise PodfitError(
-            f"{path}: model_type is {family!r}, and podfit's model builds {', '.join(_FAMILIES)}. "
+            f"{path}: model_type is {family!r}, and podfit's model builds {', '.join(fields.FAMILIES)}. "
             "Check any other model with --program."
         )
-    # Only Llama's files may leave these out: for the others `transformers` fills in one model's sizes.
-    needed = {"mistral": ["num_key_value_heads"], "qwen3": ["num_key_value_heads", "head_dim"]}.get(family, [])
-    faults = [f"{path}: {field}: Field required." for field in needed if field not in content]
     try:
-        config = _Config.model_validate(content)
+        return fields.FAMILIES[family].model_validate(content)
     except ValidationError as error:
+        faults = []
         for problem in error.errors():
             found = "" if problem["type"] == "missing" else f" is {str(problem['input'])[:80]}"
             faults.append(f"{path}: {'.'.join(map(str, problem['loc']))}{found}: {problem['msg']}.")
-    if faults:
-        raise PodfitError(*faults)
-    return config
+        raise PodfitError(*faults) from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -133,11 +97,43 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return content
 
 
-def _rope_scaling(rope: _Rope, path: Path) -> RopeScaling | None:
-    kind = rope.rope_type or rope.type
+def _rope_traits(config: fields.Llama, rope: fields.Rope, path: Path) -> dict[str, Any]:
+    kind, factor, length = rope.rope_type or rope.type, rope.factor, rope.original_max_position_embeddings
     if kind == "default":
-        return None
-    if rope.factor is None or (kind == "llama3" and rope.original_max_position_embeddings is None):
+        return {}
+    if factor is None or (kind != "linear" and length is None):
         raise PodfitError(f"{path}: {kind} rope scaling lacks its factor or original_max_position_embeddings.")
-    length = rope.original_max_position_embeddings if kind == "llama3" else None
-    return RopeScaling(rope.factor, length, rope.low_freq_factor, rope.high_freq_factor)
+    if kind != "yarn" or length is None:
+        length = length if kind == "llama3" else None
+        return {"rope_scaling": RopeScaling(factor, length, rope.low_freq_factor, rope.high_freq_factor)}
+    of_scores = yarn_gain(factor, rope.mscale_all_dim or 0)
+    of_rotations = yarn_gain(factor, rope.mscale) / of_scores if rope.mscale and rope.mscale_all_dim else None
+    gains = (
+        rope.attention_factor or of_rotations or yarn_gain(factor),
+        of_scores**2 if isinstance(config, fields.Deepseek2) else 1.0,
+    )
+    return {"yarn": Yarn(factor, length, rope.beta_fast or 32.0, rope.beta_slow or 1.0, rope.truncate, *gains)}
+
+
+def _sparse_traits(config: fields.Llama, path: Path) -> dict[str, Any]:
+    if isinstance(config, fields.Qwen3Moe):
+        return {"routing": Routing(normalize=config.norm_topk_prob)}
+    if isinstance(config, fields.GptOss):
+        if not (config.rope_parameters or config.rope_scaling):
+            raise PodfitError(f"{path}: rope_scaling: Field required.")
+        windowed = [kind == "sliding_attention" for kind in config.layer_types or ()] or [True, False]
+        period = next(n for n in range(1, len(windowed) + 1) if windowed[n:] == windowed[: len(windowed) - n])
+        return {"windowed": tuple(windowed[:period]), "biases": True, "sinks": True, "gate_limit": config.swiglu_limit}
+    if not isinstance(config, fields.Deepseek2):
+        return {}
+    sizes = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+    groups = (1, 1) if config.topk_method == "greedy" else (config.n_group or 1, config.topk_group or 1)
+    routing = Routing(
+        config.scoring_func,
+        config.norm_topk_prob,
+        config.routed_scaling_factor,
+        *groups,
+        shared_experts=config.n_shared_experts or 0,
+        dense_layers=config.first_k_dense_replace,
+    )
+    return {"latent": Latent(config.q_lora_rank, *sizes, config.rope_interleave), "routing": routing}

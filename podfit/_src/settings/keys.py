@@ -16,17 +16,11 @@ _WITHOUT_EFFECT = """log_* gcs_metrics metrics_file profiler* profile_* skip_fir
     train_data_columns use_sft enable_dropout enable_nnx pure_nnx*"""
 
 _KERNEL_CHOICES = """use_tokamax_* use_gmm_v2 use_splash_scheduler use_custom_sort_vjp use_random_routing tile_*
-    wi_tile_* wo_tile_* max_segments_per_seq sa_*_layout"""
-
-_NOT_YET = """num_experts num_experts_per_tok base_moe_mlp_dim sparse_matmul megablox capacity_factor
-    use_ring_of_experts shard_exp_on_fsdp fsdp_shard_on_exp moe_mlpw* mla_q mla_kv *_wa_proj quantization
-    [di]c[ni]_fsdp_transpose_parallelism [di]c[ni]_context_parallelism [di]c[ni]_expert_parallelism
-    [di]c[ni]_pipeline_parallelism num_pipeline_microbatches num_layers_per_pipeline_stage
-    context_parallel_strategy custom_mesh_and_rule shard_mode shard_optimizer_over_data
-    debug_sharding opt_type muon_* lora.* trainable_parameters_mask"""
+    wi_tile_* wo_tile_* max_segments_per_seq sa_*_layout muon_type muon_use_all_to_all"""
 
 # Keys that MaxText knows and its list of defaults leaves out.
-_UNLISTED_DEFAULTS = {"fsdp_shard_on_exp": False, "lora.enable_lora": False, "lora.lora_rank": 0}
+_UNLISTED_DEFAULTS = {"fsdp_shard_on_exp": False, "lora.enable_lora": False, "lora.lora_rank": 0, "lora.lora_alpha": 0}
+_FORMER_NAMES = {"fsdp_shard_on_exp": "shard_exp_on_fsdp"}
 
 
 @functools.cache
@@ -66,7 +60,7 @@ def with_options_nested(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     """Give each setting one spelling, whether it came dotted or nested."""
-    flat = with_options_nested(values)
+    flat = {_FORMER_NAMES.get(key, key): value for key, value in with_options_nested(values).items()}
     if isinstance(flat.get("lora"), dict):
         flat |= {f"lora.{name}": value for name, value in flat.pop("lora").items()}
     return flat
@@ -100,5 +94,4 @@ def refusal(key: str, value: Any) -> str:
     if key not in defaults and not key.startswith("lora."):
         return f"Unknown setting {key[:80]!r}.{did_you_mean(key, Settings.model_fields) or did_you_mean(key, defaults)}"
     fix = "Leave it out" + ("." if defaults.get(key) is None else f", or at its default, {json.dumps(defaults[key])}.")
-    what = "podfit does not support yet" if _matches(key, _NOT_YET) else "podfit lacks"
-    return f"{key}={str(value)[:80]}: a MaxText setting that {what}. {fix}"
+    return f"{key}={str(value)[:80]}: a MaxText setting that podfit lacks. {fix}"

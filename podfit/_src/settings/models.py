@@ -4,37 +4,18 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-
-@dataclasses.dataclass(frozen=True)
-class RopeScaling:
-    """Slows rotations by `factor`: all of them, or with Llama 3's ramp only the long ones."""
-
-    factor: float
-    original_length: int | None = None
-    low_frequency_factor: float = 1.0
-    high_frequency_factor: float = 4.0
-
-
-@dataclasses.dataclass(frozen=True)
-class Traits:
-    """What a family fixes and no setting changes."""
-
-    qk_norm: bool = False
-    rope_scaling: RopeScaling | None = None
-    sliding_window: int | None = None
-    scale_tied_logits: bool = True
-
-    @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> "Traits":
-        scaling = saved.get("rope_scaling")
-        fields: dict[str, Any] = {**saved, "rope_scaling": scaling and RopeScaling(**scaling)}
-        return cls(**fields)
+from podfit._src.settings.traits import Latent, RopeScaling, Routing, Traits, Yarn, yarn_gain
 
 
 @dataclasses.dataclass(frozen=True)
 class Record:
     settings: Mapping[str, Any]
-    traits: Traits = Traits()
+    traits: Traits = dataclasses.field(default_factory=Traits)
+
+    def with_experts(self, experts: int, chosen: int, mlp: int = -1) -> "Record":
+        """With no `mlp`, an expert is as wide as `base_mlp_dim`."""
+        sizes = {"num_experts": experts, "num_experts_per_tok": chosen, "base_moe_mlp_dim": mlp}
+        return Record({**self.settings, **sizes}, self.traits)
 
 
 def dense(
@@ -76,6 +57,30 @@ _QWEN3: dict[str, Any] = {
     "traits": Traits(qk_norm=True, scale_tied_logits=False),
 }
 _QWEN3_LONG: dict[str, Any] = _QWEN3 | {"rope": 5_000_000}
+_DEEPSEEK: dict[str, Any] = {"rope": 10_000, "epsilon": 1e-6}
+_DEEPSEEK2 = Traits(
+    latent=Latent(),
+    yarn=Yarn(40, 4096, score_gain=yarn_gain(40, 0.707) ** 2),
+    routing=Routing(normalize=False, shared_experts=2, dense_layers=1),
+)
+_DEEPSEEK3 = Traits(
+    latent=Latent(query_rank=1536),
+    yarn=Yarn(40, 4096, score_gain=yarn_gain(40) ** 2),
+    routing=Routing("sigmoid", scale=2.5, groups=8, chosen_groups=4, shared_experts=1, dense_layers=3),
+)
+_GPT_OSS: dict[str, Any] = {
+    "vocabulary": 201_088,
+    "rope": 150_000,
+    "head_dim": 64,
+    "traits": Traits(
+        sliding_window=128,
+        windowed=(True, False),
+        yarn=Yarn(32, 4096, truncate=False, rotation_gain=yarn_gain(32)),
+        biases=True,
+        sinks=True,
+        gate_limit=7.0,
+    ),
+}
 _8B, _70B, _405B = (4096, 14_336, 32, 32, 8), (8192, 28_672, 80, 64, 8), (16_384, 53_248, 126, 128, 8)
 
 MODELS = {
@@ -98,10 +103,22 @@ MODELS = {
     "qwen3-8b": dense(4096, 12_288, 36, 32, 8, **_QWEN3),
     "qwen3-14b": dense(5120, 17_408, 40, 40, 8, **_QWEN3),
     "qwen3-32b": dense(5120, 25_600, 64, 64, 8, **_QWEN3),
+    "qwen3-30b-a3b": dense(2048, 768, 48, 32, 4, **_QWEN3 | {"rope": 10_000_000}).with_experts(128, 8, 768),
+    "qwen3-235b-a22b": dense(4096, 1536, 94, 64, 4, **_QWEN3_LONG).with_experts(128, 8, 1536),
+    "mixtral-8x7b": dense(*_8B, vocabulary=32_000, rope=1_000_000).with_experts(8, 2),
+    "mixtral-8x22b": dense(6144, 16_384, 56, 48, 8, vocabulary=32_768, rope=1_000_000).with_experts(8, 2),
+    "gpt-oss-20b": dense(2880, 2880, 24, 64, 8, **_GPT_OSS).with_experts(32, 4),
+    "gpt-oss-120b": dense(2880, 2880, 36, 64, 8, **_GPT_OSS).with_experts(128, 4),
+    "deepseek2-16b": dense(2048, 10_944, 27, 16, 16, vocabulary=102_400, traits=_DEEPSEEK2, **_DEEPSEEK).with_experts(
+        64, 6, 1408
+    ),
+    "deepseek3-671b": dense(
+        7168, 18_432, 61, 128, 128, vocabulary=129_280, traits=_DEEPSEEK3, **_DEEPSEEK
+    ).with_experts(256, 8, 2048),
 }
 
 HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
-RECORD_KEYS = tuple(MODELS["llama2-7b"].settings)
+RECORD_KEYS = tuple(MODELS["mixtral-8x7b"].settings)
 
 # MaxText's other names for the same shapes.
 ALIASES = {f"qwen3-{size}-base": f"qwen3-{size}" for size in ("1.7b", "4b", "8b", "14b")} | {

@@ -1,27 +1,20 @@
 """The built-in model's settings, worked out for one target and checked against each other."""
 
 import dataclasses
-import json
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable
+from typing import Literal
 
 from podfit._src.errors import Faults
-from podfit._src.settings import attention, mesh, remat, rules
-from podfit._src.settings.architecture import Architecture, Axes
-from podfit._src.settings.mesh import Split
-from podfit._src.settings.models import Traits
-from podfit._src.settings.rules import Spec
-from podfit._src.settings.schema import CompileSettings, OptimizerSettings, Rules, RunSettings, Settings
+from podfit._src.settings import attention, division, mesh, remat, rules, trainable
+from podfit._src.settings.architecture import Architecture
+from podfit._src.settings.rules import Axes, Spec
+from podfit._src.settings.schema import Rules, Settings
+from podfit._src.settings.traits import Traits
 from podfit._src.targets.target import Platform, Target
 
-_NOT_SHAPING = (
-    "model_name",
-    "global_batch_size",
-    "override_model_config",
-    "override_logical_axis_rules",
-    "sharding_tolerance",
-)
+GroupedMatmul = Literal["pallas", "megablox", "ragged_dot"]
+_GROUPED_MATMUL: dict[Platform, GroupedMatmul] = {"gpu": "pallas", "tpu": "megablox", "cpu": "ragged_dot"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,48 +28,52 @@ class Plan:
     accumulation: int
     kept: remat.Kept | None
     attention: attention.Kernel
+    grouped_matmul: GroupedMatmul
+    trained: tuple[str, ...]  # the paths of the weights that are not frozen
 
-    def spec(self, axes: Axes) -> Spec:
-        return rules.spec(axes, self.rules, self.mesh.sizes)
+    def spec(self, axes: Axes, *, in_stage: bool = False) -> Spec:
+        """Before and after a pipeline, its stages share the batch."""
+        sizes = self.mesh.sizes | ({"stage": 1} if in_stage else {})
+        spec = rules.spec(axes, self.rules, sizes)
+        if sizes["stage"] > 1 and axes and "batch" in str(axes[0]) and "stage" not in sum(spec, ()):
+            return (spec[0] + ("stage",), *spec[1:])
+        return spec
 
-    def saved_settings(self) -> dict[str, Any]:
-        """What an artifact keeps: all that was set, but for where and how one run reads and writes."""
-        places = RunSettings.model_fields.keys() - OptimizerSettings.model_fields.keys()
-        places |= {key for key in Settings.model_fields if key.startswith(("dump_", "compiled_"))}
-        saved = self.settings.model_dump(mode="json", exclude_unset=True, exclude=places)
-        return saved | (
-            {"logical_axis_rules": json.loads(json.dumps(self.rules))} if "logical_axis_rules" in saved else {}
-        )
+    def ways(self, mesh_axes: Iterable[str]) -> int:
+        sizes = self.mesh.sizes
+        return math.prod(sizes[axis] for axis in mesh_axes)
 
-    def identity(self) -> dict[str, Any]:
-        """All that shapes the executable, as JSON. Settings that can say one thing in two ways are worked out."""
-        shaping = Settings.model_fields.keys() - RunSettings.model_fields.keys() - CompileSettings.model_fields.keys()
-        fields = self.settings.model_dump(
-            include=shaping - set(_NOT_SHAPING) | {"compile_xla_flags", "compiler_options"}
-        )
-        for link, sizes in (("ici", self.mesh.ici), ("dcn", self.mesh.dcn)):
-            fields |= {f"{link}_{axis}_parallelism": size for axis, size in sizes.items()}
-        fields |= dataclasses.asdict(self.model.traits) | {
-            "per_device_batch_size": self.microbatch / math.prod(self.mesh.sizes.values()),
-            "gradient_accumulation_steps": self.accumulation,
-            "attention": self.attention,
-            "logical_axis_rules": self.rules,
-            "mu_dtype": self.settings.mu_dtype or self.settings.weight_dtype,
-        }
-        return json.loads(json.dumps(fields))
-
-    def input_spec(self, sizes: Mapping[str, int]) -> Spec:
+    def input_spec(self) -> Spec:
         """How the tokens of one pass arrive."""
         if self.settings.data_sharding is None:
-            return rules.spec(rules.TOKENS, self.rules, sizes)
-        return tuple(tuple(a for a in axes if sizes.get(a, 1) > 1) for axes in self.settings.data_sharding)
+            return self.spec(rules.TOKENS)
+        return tuple(tuple(a for a in axes if self.mesh.sizes.get(a, 1) > 1) for axes in self.settings.data_sharding)
 
-    def splits(self, sizes: Mapping[str, int]) -> Iterator[Split]:
-        length = self.settings.max_target_length
-        yield from mesh.splits(self.model, self.microbatch, length, self.rules, sizes)
-        if self.settings.data_sharding:
-            for size, mesh_axes in zip((self.microbatch, length), self.input_spec(sizes), strict=False):
-                yield Split("the input under data_sharding", size, mesh_axes)
+    @property
+    def context_axes(self) -> tuple[str, ...]:
+        return self.spec(rules.HEADS, in_stage=True)[1]
+
+    @property
+    def chunks(self) -> int:
+        return attention.chunks(self.settings, self.ways(self.context_axes))
+
+    @property
+    def expert_axes(self) -> tuple[str, ...]:
+        return self.spec(rules.EXPERTS, in_stage=True)[0]
+
+    @property
+    def expert_hidden_axes(self) -> tuple[str, ...]:
+        hidden = self.spec(rules.EXPERT_HIDDEN, in_stage=True)[2]
+        taken = self.expert_axes + sum(self.spec(rules.TOKENS), ())
+        return tuple(axis for axis in hidden if axis not in taken)
+
+    @property
+    def pipeline_microbatches(self) -> int:
+        return self.settings.num_pipeline_microbatches or self.model.stages
+
+    def over(self, shape: mesh.MeshShape) -> "Plan":
+        model = dataclasses.replace(self.model, stages=shape.sizes["stage"])
+        return dataclasses.replace(self, mesh=shape, model=model)
 
 
 def make(
@@ -85,46 +82,38 @@ def make(
     """The plan, which is sound only if no fault was added."""
     mesh_faults = Faults()
     microbatch, accumulation = _batch(settings, target.devices, faults)
+    shape = mesh.fill(settings, target, mesh_faults)
+    model = Architecture.of(settings, traits, shape.sizes["stage"])
     plan = Plan(
         settings=settings,
         platform=target.platform,
-        model=Architecture.of(settings, traits),
-        mesh=mesh.fill(settings, target, mesh_faults),
-        rules=axis_rules,
+        model=model,
+        mesh=shape,
+        rules=rules.with_experts_on_fsdp(axis_rules) if settings.shard_exp_on_fsdp else axis_rules,
         microbatch=microbatch,
         accumulation=accumulation,
-        kept=remat.kept(settings, faults, notices),
-        attention=attention.kernel(settings, target, faults, notices),
+        kept=remat.kept(settings, model, faults, notices),
+        attention="dot_product",
+        grouped_matmul=_GROUPED_MATMUL[target.platform],
+        trained=trainable.paths(model, settings, faults),
     )
-    plan.model.check(faults)
+    plan = dataclasses.replace(plan, attention=attention.kernel(settings, model, plan.chunks, target, faults, notices))
+    model.check(faults, notices)
     _check_settings(settings, target, faults)
     _check_axis_names(plan, faults)
-    mesh_faults += mesh.undivided(plan.splits(plan.mesh.sizes), plan.mesh.sizes)
-    if mesh_faults:
-        nearest = mesh.nearest_valid(plan.mesh, target, lambda sizes: not mesh.undivided(plan.splits(sizes), sizes))
-        lines = "".join(f"\n  {shape.as_settings() or 'every *_parallelism=1'}" for shape in nearest)
-        faults += [
-            *mesh_faults,
-            f"The nearest valid meshes:{lines}" if lines else f"No mesh over {target.name} divides these sizes.",
-        ]
-    elif settings.sharding_tolerance is not None:
-        _check_replication(plan, settings.sharding_tolerance, faults)
+    _check_experts(plan, faults, notices)
+    _notice_idle_settings(plan, notices)
+    mesh_faults += division.undivided(plan)
+    if not mesh_faults:
+        faults += division.too_much_replicated(plan) if not faults else []
+        return plan
+    nearest = mesh.nearest_valid(shape, target, settings.mesh_axes, lambda it: not division.undivided(plan.over(it)))
+    lines = "".join(f"\n  {each.as_words(shape) or 'every *_parallelism=1'}" for each in nearest)
+    faults += [
+        *mesh_faults,
+        f"The nearest valid meshes:{lines}" if lines else f"No mesh over {target.name} near it divides these sizes.",
+    ]
     return plan
-
-
-def _check_replication(plan: Plan, tolerance: float, faults: Faults) -> None:
-    sizes = plan.mesh.sizes
-    ways = sizes["fsdp"] * sizes["tensor"]
-    excess = {}
-    for name, weight in plan.model.named_weights().items():
-        split = math.prod(sizes[axis] for axes in plan.spec(weight.axes) for axis in axes)
-        excess[name] = math.prod(weight.shape) * (ways / split - 1) / plan.model.parameters
-    if sum(excess.values()) > tolerance:
-        names = [name for name in sorted(excess, key=lambda name: -excess[name]) if excess[name] > 0]
-        faults.append(
-            f"sharding_tolerance={tolerance:g}: a device holds {sum(excess.values()):.1%} more parameters than an even "
-            f"split over {ways} would give. Not fully sharded: {', '.join(names)}."
-        )
 
 
 def _batch(settings: Settings, devices: int, faults: Faults) -> tuple[int, int]:
@@ -162,6 +151,8 @@ def _check_settings(settings: Settings, target: Target, faults: Faults) -> None:
         faults.append(
             f"num_vocab_tiling={settings.num_vocab_tiling} must divide max_target_length={settings.max_target_length}."
         )
+    if getattr(settings, "lora.enable_lora") and not settings.lora_rank:
+        faults.append("lora.enable_lora=true needs lora.lora_rank=, such as 16.")
     if settings.hardware and not settings.hardware.startswith(target.platform):
         faults.append(
             f"hardware={settings.hardware}, but {target.name} is a {target.platform.upper()} target. Leave it out."
@@ -180,3 +171,42 @@ def _check_axis_names(plan: Plan, faults: Faults) -> None:
         rules.check_axes("data_sharding", sum(settings.data_sharding, ()), settings.mesh_axes, faults)
         if len(settings.data_sharding) > 2:
             faults.append("data_sharding has more than two entries, and the input has two dimensions.")
+
+
+def _check_experts(plan: Plan, faults: Faults, notices: list[str]) -> None:
+    settings = plan.settings
+    if not plan.model.sparse or settings.capacity_factor:
+        return
+    if not (settings.sparse_matmul and settings.megablox):
+        notices.append(
+            "sparse_matmul, megablox: with no capacity_factor, experts run through a grouped matmul whatever these "
+            "say, so MaxText's own memory may differ."
+        )
+    if settings.quantization:
+        notices.append(f"quantization: the experts' grouped matmul stays in {settings.dtype}.")
+    if plan.grouped_matmul == "megablox" and settings.dtype == "float16":
+        faults.append("dtype=float16: the grouped matmul of a TPU takes bfloat16 or float32.")
+
+
+def _notice_idle_settings(plan: Plan, notices: list[str]) -> None:
+    settings, model = plan.settings, plan.model
+    needs = {
+        "num_experts": (model.sparse, "num_experts_per_tok base_moe_mlp_dim capacity_factor shard_exp_on_fsdp"),
+        "expert parallelism": (model.sparse and plan.expert_axes, "use_ring_of_experts"),
+        "context parallelism": (plan.context_axes, "context_parallel_strategy"),
+        "a pipeline": (
+            model.stages > 1,
+            "num_pipeline_microbatches num_layers_per_pipeline_stage pipeline_parallel_layers",
+        ),
+        "data parallelism": (plan.mesh.sizes["data"] > 1, "shard_optimizer_over_data"),
+        "opt_type=muon": (
+            settings.opt_type == "muon",
+            "muon_beta muon_weight_decay muon_consistent_rms muon_include_routers",
+        ),
+        "lora.enable_lora=true": (model.lora_rank, "lora.lora_rank lora.lora_alpha"),
+        "separate query, key and value matrices": (not model.traits.latent, "fused_qkv head_dim"),
+    }
+    for what, (met, keys) in needs.items():
+        idle = [key for key in keys.split() if getattr(settings, key) != Settings.model_fields[key].default]
+        if idle and not met:
+            notices.append(f"{', '.join(idle)}: no effect without {what}.")

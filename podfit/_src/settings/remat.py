@@ -3,13 +3,17 @@
 from typing import NamedTuple
 
 from podfit._src.errors import Faults, did_you_mean
+from podfit._src.settings.architecture import Architecture
 from podfit._src.settings.schema import Settings
 
 LAYER_INPUT = "decoder_layer_input"
 
 _QKV = ("query_proj", "key_proj", "value_proj", "qkv_proj")
-_PROJECTIONS = (*_QKV, "out_proj", "mlpwi_0", "mlpwi_1", "mlpwi", "mlpwo")
-_TENSORS = (LAYER_INPUT, "context", *_PROJECTIONS)
+_MLP = ("mlpwi_0", "mlpwi_1", "mlpwi", "mlpwo")
+_EXPERTS = ("moe_mlpwi_0", "moe_mlpwi_1", "moe_mlpwo")
+_LATENT = ("query_wa_proj", "kv_wa_proj", "mla_q", "mla_kv")
+_PROJECTIONS = (*_QKV, *_LATENT[:2], "out_proj", *_MLP, *_EXPERTS)
+_TENSORS = (LAYER_INPUT, "context", *_PROJECTIONS, *_LATENT[2:])
 
 
 class Kept(NamedTuple):
@@ -25,7 +29,7 @@ POLICIES: dict[str, Kept | None] = {
     "qkv_proj_offloaded": Kept(on_host=_QKV),
     "save_dot_except_mlp": Kept((*_QKV, "out_proj")),
     "save_dot_with_context_except_mlp": Kept((*_QKV, "out_proj", "context")),
-    "save_dot_except_mlpwi": Kept((*_QKV, "out_proj", "mlpwo")),
+    "save_dot_except_mlpwi": Kept((*_QKV, "out_proj", "mlpwo", "moe_mlpwo")),
     "minimal": Kept(_PROJECTIONS),
     "minimal_offloaded": Kept(on_host=_PROJECTIONS),
     "minimal_with_context": Kept((*_PROJECTIONS, "context")),
@@ -34,14 +38,19 @@ POLICIES: dict[str, Kept | None] = {
 }
 
 
-def kept(settings: Settings, faults: Faults, notices: list[str]) -> Kept | None:
-    policy = settings.remat_policy.lower()
+def kept(settings: Settings, model: Architecture, faults: Faults, notices: list[str]) -> Kept | None:
+    policy, absent = settings.remat_policy.lower(), _absent(model)
     places = {name: getattr(settings, name) for name in _TENSORS}
     changed = [name for name, place in places.items() if place != Settings.model_fields[name].default]
     if policy == "custom":
-        absent = _absent(settings)
+        # Where the experts are the only MLP, recipes call their tensors by the MLP's names.
+        for name in [name for name in changed if not _has_mlp(model) and f"moe_{name}" in _EXPERTS]:
+            changed.remove(name)
+            if f"moe_{name}" not in changed:
+                changed.append(f"moe_{name}")
+                places[f"moe_{name}"] = places[name]
         if idle := [name for name in changed if name in absent]:
-            notices.append(f"{', '.join(idle)}: no such tensor with these fused_qkv and fused_mlp.")
+            notices.append(f"{', '.join(idle)}: no such tensor in this model, with these fused_qkv and fused_mlp.")
         changed = [name for name in changed if name not in absent]
         on_device, on_host = (tuple(name for name in changed if places[name] == at) for at in ("device", "offload"))
         return Kept(on_device, on_host)
@@ -52,9 +61,18 @@ def kept(settings: Settings, faults: Faults, notices: list[str]) -> Kept | None:
     elif changed:
         notices.append(f"{', '.join(changed)}: no effect without remat_policy=custom.")
     named = POLICIES.get(policy)
-    return named and Kept(*(tuple(name for name in names if name not in _absent(settings)) for names in named))
+    return named and Kept(*(tuple(name for name in names if name not in absent) for names in named))
 
 
-def _absent(settings: Settings) -> tuple[str, ...]:
-    attention = _QKV[:3] if settings.fused_qkv else _QKV[3:]
-    return (*attention, *(("mlpwi_0", "mlpwi_1") if settings.fused_mlp else ("mlpwi",)))
+def _has_mlp(model: Architecture) -> bool:
+    return bool(model.dense_layers or model.traits.routing.shared_experts)
+
+
+def _absent(model: Architecture) -> tuple[str, ...]:
+    latent = model.traits.latent
+    return (
+        *(_QKV[:3] if model.fused_qkv else _QKV[3:]),
+        *(_MLP if not _has_mlp(model) else _MLP[:2] if model.fused_mlp else ("mlpwi",)),
+        *(() if model.sparse else _EXPERTS),
+        *(_LATENT if not latent else () if latent.query_rank else ("query_wa_proj",)),
+    )

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from podfit._src.errors import Faults, PodfitError, did_you_mean
-from podfit._src.settings import keys, rules, schema, text
-from podfit._src.settings.models import ALIASES, HUB_ID, MODELS, RECORD_KEYS, Record, Traits
+from podfit._src.settings import keys, rule_files, rules, schema, text
+from podfit._src.settings.models import ALIASES, HUB_ID, MODELS, RECORD_KEYS, Record
 from podfit._src.settings.schema import CompileSettings, Rules, Settings
 from podfit._src.settings.sources import Given
+from podfit._src.settings.traits import Traits
 
 # At MaxText's default these mean "not set".
 _UNSET_AT_DEFAULT = ("compile_topology_num_slices", "hardware", "data_sharding")
@@ -60,6 +61,12 @@ def for_model(
         notices.append(f"{', '.join(lost)}: the model's own value replaces the file's. Set it on the command line.")
     values |= {key: value for key, value in record.settings.items() if key not in command}
 
+    if rule_set := text.typed(values.get("custom_mesh_and_rule")):
+        with faults.gathering():  # like a model's record, it lies between the file and the command line
+            from_set = rule_files.read(str(rule_set))
+            file |= from_set
+            values = {k: v for k, v in values.items() if k in command or k not in rule_files.KEYS}
+            values = from_set | values
     if saved:
         file = {**saved.settings, **file}
     settings, wrong = _validate(Settings, {**(saved.settings if saved else {}), **values}, file, faults)
@@ -137,8 +144,8 @@ def _axis_rules(settings: Settings, file: Mapping[str, Any], command: Mapping[st
     """A file's rules replace the defaults. The command line's are merged by name, unless told to override."""
     key = "logical_axis_rules"
     if settings.logical_axis_rules is None:
-        return rules.DEFAULT_RULES
+        return rule_files.default_rules()
     if key not in command or settings.override_logical_axis_rules:
         return settings.logical_axis_rules
     from_file = schema.validate(Settings, {key: file.get(key)}, faults)[0].logical_axis_rules
-    return rules.merge(rules.DEFAULT_RULES if from_file is None else from_file, settings.logical_axis_rules)
+    return rules.merge(rule_files.default_rules() if from_file is None else from_file, settings.logical_axis_rules)

@@ -3,42 +3,24 @@
 from collections.abc import Mapping
 
 from podfit._src.errors import Faults, did_you_mean
-from podfit._src.settings.architecture import Axes
-from podfit._src.settings.schema import Rules
+from podfit._src.settings.schema import MESH_AXES, Rules
 
+Axes = tuple[str | None, ...]
 Spec = tuple[tuple[str, ...], ...]
-
-_BATCH, _FSDP, _TENSOR = ("data", "fsdp"), ("fsdp",), ("tensor",)
-
-DEFAULT_RULES: Rules = (
-    ("activation_batch", _BATCH),
-    ("activation_batch_attn", _BATCH),
-    ("activation_embed_and_logits_batch", _BATCH),
-    ("activation_heads", _TENSOR),
-    ("activation_mlp", _TENSOR),
-    ("activation_vocab", _TENSOR),
-    ("activation_embed", _TENSOR),
-    ("vocab", _TENSOR),
-    ("heads", _TENSOR),
-    ("q_heads", _TENSOR),
-    ("kv_heads", _TENSOR),
-    ("mlp", _TENSOR),
-    ("embed_vocab", _FSDP),
-    ("embed_attn", _FSDP),
-    ("embed", _FSDP),
-    ("norm", _TENSOR),
-)
 
 # The model's activations, by their logical axes.
 TOKENS: Axes = ("activation_batch", "activation_length")
 RESIDUAL: Axes = ("activation_batch", "activation_norm_length", "activation_embed")
-HEADS: Axes = ("activation_batch_attn", None, "activation_heads", None)
+HEADS: Axes = ("activation_batch_attn", "activation_q_length", "activation_heads", None)
 HIDDEN: Axes = ("activation_batch", "activation_length", "activation_mlp")
 LOGITS: Axes = ("activation_embed_and_logits_batch", "activation_length", "activation_vocab")
+ACTIVATIONS = (TOKENS, RESIDUAL, HEADS, HIDDEN, LOGITS)
+EXPERTS: Axes = ("activation_exp",)
+EXPERT_HIDDEN: Axes = ("activation_batch", "activation_length", "activation_mlp_moe")
 
 # MaxText's other mesh axes. Rules copied from it name them, and here they have length one.
-_IDLE_AXES = """diloco stage fsdp_transpose sequence context context_usp_ulysses context_autoregressive
-    tensor_transpose tensor_sequence expert autoregressive data fsdp tensor""".split()  # noqa: SIM905
+_IDLE_AXES = """diloco sequence context_usp_ulysses context_autoregressive tensor_transpose tensor_sequence
+    autoregressive""".split()  # noqa: SIM905
 
 
 def merge(base: Rules, changes: Rules) -> Rules:
@@ -47,9 +29,17 @@ def merge(base: Rules, changes: Rules) -> Rules:
     return (*(rule for rule in base if rule[0] not in changed), *changes)
 
 
+def with_experts_on_fsdp(rules: Rules) -> Rules:
+    """FSDP gives each device whole experts, and no longer a part of every one."""
+    experts = next((axes for name, axes in rules if name == "exp"), ())
+    width = [(name, tuple(axis for axis in axes if axis != "fsdp")) for name, axes in rules if name == "embed_moe"]
+    rest = [rule for rule in rules if rule[0] not in ("exp", "embed_moe")]
+    return (("exp", tuple(dict.fromkeys((*experts, "fsdp")))), *rest, *width)
+
+
 def check_axes(setting: str, axes: tuple[str, ...], mesh_axes: tuple[str, ...], faults: Faults) -> None:
     for axis in axes:
-        if axis not in mesh_axes and axis not in _IDLE_AXES:
+        if axis not in (*mesh_axes, *MESH_AXES, *_IDLE_AXES):
             faults.append(
                 f"{setting} names the mesh axis {axis!r}, which does not exist.{did_you_mean(axis, mesh_axes)}"
             )

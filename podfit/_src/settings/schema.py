@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError, create_model
 
 from podfit._src.errors import Faults
 from podfit._src.settings.text import typed
@@ -22,6 +22,15 @@ def _names(value: Any) -> Any:
     return value
 
 
+def _unless_minus_one(value: Any) -> Any:
+    """MaxText writes -1 for "not set"."""
+    return None if _number(value) == -1 else value
+
+
+def _patterns(value: Any) -> Any:
+    return (value,) if isinstance(value, str) else value
+
+
 Int = Annotated[int, BeforeValidator(_number)]
 Count = Annotated[int, BeforeValidator(_number), Field(ge=1, lt=2**31)]
 Amount = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)]
@@ -30,12 +39,15 @@ Share = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1)]
 Seed = Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**32)]
 Parallelism = Annotated[int, BeforeValidator(_number), Field(ge=-1, lt=2**31)]
 Bytes = Annotated[ByteSize, BeforeValidator(_number), Field(gt=0)]
+OptionalCount = Annotated[Count | None, BeforeValidator(_unless_minus_one)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Dtype = Literal["bfloat16", "float16", "float32"]
 Place = Literal["remat", "device", "offload"]
 Rules = tuple[tuple[str, Names], ...]
 
 MAX_LAYERS = 1024
+MAX_EXPERTS = 4096
+MESH_AXES = ("data", "stage", "fsdp", "fsdp_transpose", "context", "tensor", "expert")
 # For all others an empty value or `None` means "not set".
 _EMPTY_HAS_A_MEANING = ("remat_policy", "jax_cache_dir")
 
@@ -81,6 +93,8 @@ class OptimizerSettings(BaseModel):
     adam_b2: Share = 0.95
     adam_eps: Amount = 1e-8
     adam_weight_decay: Amount = 0.1
+    muon_beta: Share = 0.95
+    muon_weight_decay: Amount = 0
     gradient_clipping_threshold: Amount = 1
     init_weights_seed: Seed = 0
     data_shuffle_seed: Seed = 0
@@ -108,7 +122,16 @@ class RunSettings(OptimizerSettings):
         return f"{self.base_output_directory.rstrip('/')}/{self.run_name or 'default'}"
 
 
-class Settings(CompileSettings, RunSettings):
+# Their names hold a dot, which a class body cannot write.
+_LORA: dict[str, Any] = {
+    "lora.enable_lora": (bool, False),
+    "lora.lora_rank": (Annotated[Int, Field(ge=0, lt=2**16)], 0),
+    "lora.lora_alpha": (Amount, 0),
+}
+_LoraSettings: Any = create_model("_LoraSettings", __config__=CompileSettings.model_config, **_LORA)
+
+
+class Settings(CompileSettings, RunSettings, _LoraSettings):
     """Everything about the built-in model."""
 
     dump_hlo_local_module_name: str = "jit_train_step"
@@ -131,6 +154,20 @@ class Settings(CompileSettings, RunSettings):
     use_iota_embed: bool = False
     scan_layers: bool = True
 
+    num_experts: Count = 1
+    num_experts_per_tok: Count = 1
+    base_moe_mlp_dim: OptionalCount = None
+    sparse_matmul: bool = True
+    megablox: bool = True
+    capacity_factor: Annotated[Positive | None, BeforeValidator(_unless_minus_one)] = None
+    use_ring_of_experts: bool = False
+    shard_exp_on_fsdp: bool = False
+
+    opt_type: Literal["adamw", "adam_pax", "sgd", "muon"] = "adamw"
+    muon_consistent_rms: Positive | None = None
+    muon_include_routers: bool = True
+    trainable_parameters_mask: Annotated[tuple[str, ...], BeforeValidator(_patterns)] = ()
+
     per_device_batch_size: Positive = 12
     global_batch_size: Count | None = None
     max_target_length: Count = 2048
@@ -143,6 +180,7 @@ class Settings(CompileSettings, RunSettings):
     grad_dtype: Dtype = "float32"
     mu_dtype: Dtype | None = None
     logits_dot_in_fp32: bool = False
+    quantization: Literal["int8", "fp8"] | None = None
 
     attention: Literal["autoselected", "dot_product", "flash", "cudnn_flash_jax", "cudnn_flash_te"] = "autoselected"
     sa_block_q: Count = 512
@@ -158,11 +196,28 @@ class Settings(CompileSettings, RunSettings):
     ici_data_parallelism: Parallelism = 1
     ici_fsdp_parallelism: Parallelism = -1
     ici_tensor_parallelism: Parallelism = 1
+    ici_fsdp_transpose_parallelism: Parallelism = 1
+    ici_context_parallelism: Parallelism = 1
+    ici_expert_parallelism: Parallelism = 1
+    ici_pipeline_parallelism: Parallelism = 1
     dcn_data_parallelism: Parallelism = -1
     dcn_fsdp_parallelism: Parallelism = 1
     dcn_tensor_parallelism: Parallelism = 1
+    dcn_fsdp_transpose_parallelism: Parallelism = 1
+    dcn_context_parallelism: Parallelism = 1
+    dcn_expert_parallelism: Parallelism = 1
+    dcn_pipeline_parallelism: Parallelism = 1
     allow_split_physical_axes: bool = False
-    mesh_axes: Names = ("data", "fsdp", "tensor")
+    context_parallel_strategy: Literal["all_gather", "ring", "ulysses"] = "all_gather"
+    num_pipeline_microbatches: OptionalCount = None
+    num_layers_per_pipeline_stage: Count = 1
+    pipeline_parallel_layers: OptionalCount = None
+
+    custom_mesh_and_rule: str = ""
+    shard_mode: Literal["auto", "explicit"] = "auto"
+    shard_optimizer_over_data: bool = False
+    debug_sharding: bool = False
+    mesh_axes: Names = MESH_AXES
     logical_axis_rules: Rules | None = None
     override_logical_axis_rules: bool = False
     sharding_tolerance: Amount | None = None
@@ -180,8 +235,19 @@ class Settings(CompileSettings, RunSettings):
     mlpwi_1: Place = "remat"
     mlpwi: Place = "remat"
     mlpwo: Place = "remat"
+    moe_mlpwi_0: Place = "remat"
+    moe_mlpwi_1: Place = "remat"
+    moe_mlpwo: Place = "remat"
+    query_wa_proj: Place = "remat"
+    kv_wa_proj: Place = "remat"
+    mla_q: Place = "remat"
+    mla_kv: Place = "remat"
     optimizer_memory_host_offload: bool = False
     parameter_memory_host_offload: bool = False
+
+    @property
+    def lora_rank(self) -> int:
+        return getattr(self, "lora.lora_rank") * getattr(self, "lora.enable_lora")
 
 
 Schema = TypeVar("Schema", bound=CompileSettings)

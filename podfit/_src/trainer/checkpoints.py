@@ -9,6 +9,7 @@ import orbax.checkpoint as ocp
 from podfit._src.backends import trees
 from podfit._src.errors import PodfitError
 from podfit._src.llm.state import State
+from podfit._src.settings import identity
 from podfit._src.settings.plan import Plan
 from podfit._src.settings.schema import OptimizerSettings
 
@@ -21,6 +22,8 @@ _MEANING_OF_WEIGHTS = (
     "sliding_window",
     "scale_tied_logits",
 )
+# A checkpoint that lacks one of these has it at its default.
+_MEANING_IF_UNUSUAL = ("windowed", "yarn", "latent", "routing", "gate_limit", "num_experts_per_tok", "lora.lora_alpha")
 
 
 def _by_path(state: State) -> dict[str, Any]:
@@ -34,8 +37,9 @@ class Checkpoints:
     def __init__(self, plan: Plan, data_identity: str) -> None:
         place = f"{plan.settings.run_directory.removeprefix('file://')}/checkpoints"
         self._place = place if "://" in place else str(Path(place).expanduser().absolute())
-        identity = plan.identity()
-        self._must_match = {key: identity[key] for key in _MEANING_OF_WEIGHTS} | {"the data": data_identity}
+        ours, usual = identity.of(plan), identity.defaults()
+        self._must_match = {key: ours[key] for key in _MEANING_OF_WEIGHTS} | {"the data": data_identity}
+        self._must_match |= {key: ours[key] for key in _MEANING_IF_UNUSUAL if ours[key] != usual[key]}
         self._hyperparameters = plan.settings.model_dump(include=set(OptimizerSettings.model_fields))
         try:
             self._manager = ocp.CheckpointManager(

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 from jax.experimental import multihost_utils
 
-from podfit._src.backends import jax_private, tpu, xla
+from podfit._src import jax_private
+from podfit._src.backends import tpu, xla
 from podfit._src.errors import PodfitError
 from podfit._src.targets.target import Target
 from podfit._src.trainer.recipe import Recipe

@@ -9,10 +9,11 @@ from typing import Any
 
 import jax
 
+from podfit._src import jax_private
 from podfit._src import options as options_lib
 from podfit._src.analysis import failures
 from podfit._src.api import dumps
-from podfit._src.backends import fingerprints, jax_private, loading, xla
+from podfit._src.backends import fingerprints, loading, xla
 from podfit._src.errors import PodfitError
 from podfit._src.llm import state, step
 from podfit._src.llm.layout import Layout

@@ -11,11 +11,12 @@ from podfit._src.artifact import container
 from podfit._src.artifact.container import Artifact
 from podfit._src.errors import Faults, PodfitError
 from podfit._src.options import Options
-from podfit._src.settings import resolve, sources, text
-from podfit._src.settings.models import Record, Traits
+from podfit._src.settings import identity, resolve, sources, text
+from podfit._src.settings.models import Record
 from podfit._src.settings.plan import Plan
 from podfit._src.settings.schema import Settings
 from podfit._src.settings.sources import Given
+from podfit._src.settings.traits import Traits
 from podfit._src.targets import names
 from podfit._src.targets.target import Target
 
@@ -44,11 +45,9 @@ class Recipe:
     def plan(self, target: Target, faults: Faults, notices: list[str]) -> Plan | None:
         plan = request.plan_for(self.model, target, faults, notices)
         if plan and self.artifact and self.artifact.manifest.model and not faults:
-            saved, wanted = self.artifact.manifest.model.identity, plan.identity()
             faults += [
-                f"{key}: the artifact was compiled for {saved[key]}, and this run asks for {wanted[key]}."
-                for key in saved
-                if saved[key] != wanted.get(key, saved[key])
+                f"{key}: the artifact was compiled for {saved}, and this run asks for {wanted}."
+                for key, (saved, wanted) in identity.differences(plan, self.artifact.manifest.model.identity).items()
             ]
         return plan
 

@@ -17,6 +17,7 @@ from podfit._src.llm import state as state_lib
 from podfit._src.llm.layout import Layout, make_mesh
 from podfit._src.llm.optimizer import Hyperparameters
 from podfit._src.llm.state import State
+from podfit._src.settings import identity, weights
 from podfit._src.settings.schema import RunSettings
 from podfit._src.trainer import cluster, data, executable
 from podfit._src.trainer.metrics import MetricsFile, StepMetrics
@@ -38,7 +39,7 @@ def train(recipe: Recipe, watcher: Watcher) -> Summary:
     with contextlib.ExitStack() as stack:
         source = _source(recipe, stack, watcher)
         same = recipe.settings.model_dump(include=RunSettings.model_fields.keys() - _PER_PROCESS)
-        cluster.agree("settings", layout.plan.identity() | same | {"the data": source.identity})
+        cluster.agree("settings", identity.of(layout.plan) | same | {"the data": source.identity})
         watcher.stage("loading the executable" if recipe.artifact else "compiling")
         step = executable.load(recipe) if recipe.artifact else executable.compile_once(recipe, layout, watcher.notices)
         checkpoints = None
@@ -99,7 +100,7 @@ class _Loop:
         start = Start(
             self._first,
             self._steps,
-            self._layout.plan.model.parameters,
+            weights.count(self._layout.plan.model),
             f"{jax.device_count()} × {first.device_kind}",
             origin,
             "its checkpoint" if self._first else settings.load_parameters_path or "random weights",

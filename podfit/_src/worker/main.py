@@ -15,8 +15,8 @@ from pathlib import Path
 
 import jax
 
-from podfit._src import versions
-from podfit._src.backends import gpu, jax_private, reuse, tpu, xla
+from podfit._src import jax_private, versions
+from podfit._src.backends import gpu, reuse, tpu, xla
 from podfit._src.errors import PodfitError
 from podfit._src.program import Program
 from podfit._src.targets.limits import FRACTION_VARIABLES

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from podfit._src import jax_private
 from podfit._src.artifact.container import Artifact
 from podfit._src.artifact.manifest import SavedStep
-from podfit._src.backends import jax_private, loading, trees
+from podfit._src.backends import loading, trees
 
 _TOLERANCE = 1e-2  # of a result's largest value: two compiles may add up in different orders
 

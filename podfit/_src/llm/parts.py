@@ -1,0 +1,53 @@
+"""What every part of a layer is made of: projections and norms."""
+
+import functools
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+
+from podfit._src.llm.layout import Layout
+from podfit._src.settings.plan import Plan
+from podfit._src.settings.rules import Axes
+from podfit._src.settings.weights import ADAPTER
+
+Weights = Mapping[str, jax.Array]
+
+
+def multiply(plan: Plan, formula: str, x: jax.Array, weight: jax.Array) -> jax.Array:
+    """A matmul with a layer's weight, under the quantization."""
+    if plan.settings.quantization is None:
+        return jnp.einsum(formula, x, weight)
+    from podfit._src.llm import quantized
+
+    return quantized.einsum(plan.settings.quantization, formula, x, weight)
+
+
+def project(layout: Layout, x: jax.Array, weights: Weights, name: str, axes: Axes) -> jax.Array:
+    """Multiply [batch, length, ...] by the weight `name`, with its adapter and bias. `axes` are the result's."""
+    plan, weight = layout.plan, weights[name]
+    inputs = "de"[: x.ndim - 2]
+    outputs = "fgh"[: weight.ndim - len(inputs)]
+    formula = f"bt{inputs},{inputs}{outputs}->bt{outputs}"
+    if plan.settings.quantization:
+        y = layout.partitioned(functools.partial(multiply, plan, formula), layout.sharding(axes))(x, weight)
+    else:
+        y = jnp.einsum(formula, x, weight, out_sharding=layout.result(axes))
+    if (down := weights.get(f"{name}{ADAPTER}a")) is not None:
+        narrow = jnp.einsum(f"bt{inputs},{inputs}r->btr", x, down, out_sharding=layout.result((*axes[:2], None)))
+        if alpha := getattr(plan.settings, "lora.lora_alpha"):
+            narrow = narrow * (alpha / plan.model.lora_rank)
+        up = weights[f"{name}{ADAPTER}b"]
+        y = y + jnp.einsum(f"btr,r{outputs}->bt{outputs}", narrow, up, out_sharding=layout.result(axes))
+    if (bias := weights.get(f"{name}_bias")) is not None:
+        y = y + layout.beside(bias, y)
+    return y
+
+
+@jax.named_scope("norm")
+def norm(layout: Layout, x: jax.Array, scale: jax.Array, epsilon: float | None = None) -> jax.Array:
+    epsilon = layout.plan.settings.normalization_layer_epsilon if epsilon is None else epsilon
+    wide = x.astype(jnp.float32)
+    mean_square = jnp.mean(jnp.square(wide), axis=-1, keepdims=True)
+    normed = (wide * jax.lax.rsqrt(mean_square + epsilon)).astype(x.dtype)
+    return normed * layout.beside(scale, normed)

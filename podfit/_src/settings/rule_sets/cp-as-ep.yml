@@ -1,0 +1,18 @@
+# The context axis splits sequences in attention, and joins the expert axis in the experts.
+mesh_axes: [data, stage, fsdp, context, expert]
+logical_axis_rules:
+  - [activation_batch, [data, fsdp, expert]]
+  - [activation_batch_attn, [data, fsdp, expert]]
+  - [activation_embed_and_logits_batch, [data, fsdp, expert]]
+  - [activation_length, [context]]
+  - [activation_norm_length, [context]]
+  - [activation_q_length, [context]]
+  - [activation_exp, [context, expert]]
+  - [exp, [context, expert]]
+  - [layers, [stage]]
+  - [embed_vocab, [fsdp, context, expert]]
+  - [embed_attn, [fsdp, context, expert]]
+  - [embed, [fsdp, context, expert]]
+  - [q_lora, [fsdp, context, expert]]
+  - [kv_lora, [fsdp, context, expert]]
+  - [embed_moe, [fsdp]]

@@ -1,0 +1,18 @@
+# Outside the experts, the expert axis splits sequences, so a device needs less than a whole one.
+mesh_axes: [data, stage, fsdp, expert]
+logical_axis_rules:
+  - [activation_batch, [data, fsdp]]
+  - [activation_batch_attn, [data, fsdp]]
+  - [activation_embed_and_logits_batch, [data, fsdp]]
+  - [activation_length, [expert]]
+  - [activation_norm_length, [expert]]
+  - [activation_q_length, [expert]]
+  - [activation_exp, [expert]]
+  - [exp, [expert]]
+  - [layers, [stage]]
+  - [embed_vocab, [fsdp, expert]]
+  - [embed_attn, [fsdp, expert]]
+  - [embed, [fsdp, expert]]
+  - [embed_moe, [fsdp]]
+  - [q_lora, [fsdp]]
+  - [kv_lora, [fsdp]]

@@ -1,0 +1,92 @@
+"""Tiny models on CPU devices, and their loss and gradients."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import numpy as np
+from conftest import prepare
+
+from podfit._src.llm import state
+from podfit._src.llm.layout import Layout, make_mesh
+from podfit._src.llm.loss import Batch, loss_and_gradients
+
+SIZES = "base_emb_dim=32 base_mlp_dim=64 base_num_query_heads=4 base_num_kv_heads=4 vocab_size=64 dtype=float32"
+SIZES += " global_batch_size=16 max_target_length=64"
+EXPERTS = "num_experts=8 num_experts_per_tok=2 base_moe_mlp_dim=32"
+# These programs run once, so compiling is all their cost.
+QUICKLY = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    QUICKLY["xla_cpu_use_fusion_emitters"] = False
+MODELS = {
+    "dense": "base_num_decoder_layers=4 head_dim=16",
+    "mixtral": f"model_name=mixtral-8x7b base_num_decoder_layers=2 head_dim=16 {EXPERTS}",
+    "qwen3": f"model_name=qwen3-30b-a3b base_num_decoder_layers=2 head_dim=16 {EXPERTS}",
+    "gpt-oss": f"model_name=gpt-oss-20b base_num_decoder_layers=4 head_dim=16 {EXPERTS}",
+    "deepseek2": f"model_name=deepseek2-16b base_num_decoder_layers=3 {EXPERTS}",
+    "deepseek3": f"model_name=deepseek3-671b base_num_decoder_layers=5 {EXPERTS} num_experts=16",
+}
+
+
+def layout_of(model, words="", target="cpu-8", **changes):
+    plan = prepare(*f"{SIZES} {MODELS[model]} {words}".split(), target=target).source
+    traits = plan.model.traits
+    if traits.latent:
+        narrow = {"query_rank": traits.latent.query_rank and 16, "kv_rank": 16, "plain_dim": 32, "rotary_dim": 16}
+        traits = dataclasses.replace(traits, latent=dataclasses.replace(traits.latent, **narrow, value_dim=32))
+        plan = dataclasses.replace(plan, model=dataclasses.replace(plan.model, head_dim=48))
+    if traits.sliding_window:  # wider than a chunk, and narrower than a document
+        traits = dataclasses.replace(traits, sliding_window=plan.settings.max_target_length * 5 // 16)
+    plan = dataclasses.replace(plan, model=dataclasses.replace(plan.model, traits=traits), **changes)
+    return Layout(plan, make_mesh(plan, jax.devices()[: math.prod(plan.mesh.sizes.values())]))
+
+
+def batch_for(plan):
+    """Two documents and some padding in each row."""
+    random, length, rows = (
+        np.random.default_rng(0),
+        plan.settings.max_target_length,
+        plan.microbatch * plan.accumulation,
+    )
+    first, second = random.integers(3, length * 0.7, (rows, 1)), random.integers(length * 0.8, length, (rows, 1))
+    index = np.arange(length)[None]
+    segments = np.where(index < first, 1, np.where(index < second, 2, 0))
+    arrays = (*random.integers(0, 64, (2, rows, length)), np.where(index < first, index, index - first), segments)
+    return Batch(*(array.astype(np.int32).reshape(plan.accumulation, -1, length) for array in arrays))
+
+
+@functools.cache
+def params_of(model):
+    """With no weight at 0 or 1, so that a misplaced bias or scale shows."""
+    random = np.random.default_rng(1)
+    params = jax.device_get(state.initial_state(layout_of(model, target="cpu-1"), 0).params)
+    return jax.tree.map(lambda leaf: leaf + 0.1 * random.standard_normal(leaf.shape, np.float32), params)
+
+
+def evaluate(layout, params):
+    """The loss and gradients, in the shapes of `params`, and the compiled program's text."""
+    like = state.abstract_state(layout).params
+    placed = jax.tree.map(lambda leaf, it: jax.device_put(leaf.reshape(it.shape), it.sharding), params, like)
+    batch = jax.device_put(batch_for(layout.plan), layout.sharding_of(((), *layout.plan.input_spec())))
+    compiled = jax.jit(functools.partial(loss_and_gradients, layout)).lower(placed, batch).compile(QUICKLY)
+    loss, gradients = jax.device_get(compiled(placed, batch))
+
+    def reshaped(path, leaf):
+        return leaf.reshape(functools.reduce(lambda tree, key: tree[key.key], path, params).shape)
+
+    return (loss, jax.tree.map_with_path(reshaped, gradients)), compiled.as_text()
+
+
+@functools.cache
+def on_one_device(model, words=""):
+    with jax.numpy_rank_promotion("raise"):
+        return evaluate(layout_of(model, f"remat_policy=none {words}", "cpu-1"), params_of(model))[0]
+
+
+def assert_close(found, expected, within=2e-4):
+    def compare(path, ours, theirs):
+        assert np.abs(theirs).max() > 0
+        np.testing.assert_allclose(ours, theirs, atol=within * np.abs(theirs).max(), err_msg=str(path))
+
+    jax.tree.map_with_path(compare, found, expected)
