@@ -8,9 +8,9 @@ from podfit._src.analysis.hlo import Instruction, Module
 
 _PASSES_ON = ("copy", "bitcast", "get-tuple-element", "copy-start", "copy-done", "transpose", "all-gather-start")
 _CARRIES = ("parameter", "while", "tuple", "conditional", "call", "opt-barrier")
-_STACKING = ("broadcast_in_dim", "dynamic_update_slice", "reshape", "while")
+_STACKING = ("broadcast_in_dim", "layout_constraint", "dynamic_update_slice", "reshape", "while")
 _STRUCTURE = re.compile(
-    r"while|body|cond|closed_call|checkpoint|rematted_computation|remat\d?|shard_map|main|branch_\d+_fun|"
+    r"while|body|cond|closed_call|eval_jaxpr|checkpoint|rematted_computation|remat\d?|shard_map|main|branch_\d+_fun|"
 )
 _PODFIT = str(Path(__file__).parents[1])
 

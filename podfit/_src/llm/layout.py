@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
+from jax.extend import source_info_util
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from podfit._src.errors import PodfitError
 from podfit._src.settings.plan import Plan
 from podfit._src.settings.rules import Axes, Spec
+
+source_info_util.register_exclusion(__file__)  # a buffer's source is the line that asked for its sharding
 
 
 def make_mesh(plan: Plan, devices: Sequence[Any]) -> Mesh:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+from jax.extend import source_info_util
 
 from podfit._src.llm.layout import Layout
 from podfit._src.settings.plan import Plan
@@ -12,6 +13,8 @@ from podfit._src.settings.rules import Axes
 from podfit._src.settings.weights import ADAPTER
 
 Weights = Mapping[str, jax.Array]
+
+source_info_util.register_exclusion(__file__)  # a buffer's source is the line that asked for a projection or a norm
 
 
 def multiply(plan: Plan, formula: str, x: jax.Array, weight: jax.Array) -> jax.Array:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout as MemoryOrder
+from jax.experimental.layout import with_layout_constraint
 
 from podfit._src.llm.layout import Layout
 from podfit._src.settings.architecture import Stack
@@ -83,14 +85,20 @@ def _step(layout: Layout, layer: Callable[..., jax.Array]) -> Callable[..., jax.
     def row(stack: jax.Array, index: jax.Array) -> jax.Array:
         return on_device(plan, jax.lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False))
 
+    def pin(weight: jax.Array) -> jax.Array:
+        """A GPU gathers along the major dimension. To suit that, the compiler would transpose the whole stack."""
+        if plan.platform != "gpu" or not plan.model.scanned or weight.ndim < 2:
+            return weight
+        return with_layout_constraint(weight, MemoryOrder(tuple(range(weight.ndim))))
+
     @jax.custom_jvp
     def fetch(values: Weights, index: jax.Array, outlets: Weights) -> Weights:
-        return {name: row(values[name], index).astype(outlet.dtype) for name, outlet in outlets.items()}
+        return {name: pin(row(values[name], index).astype(outlet.dtype)) for name, outlet in outlets.items()}
 
-    fetch.defjvp(lambda primals, tangents: (fetch(*primals), tangents[2]))
+    fetch.defjvp(lambda primals, tangents: (fetch(*primals), jax.tree.map(pin, tangents[2])))
 
     def one_layer(x: jax.Array, values: Weights, index: jax.Array, outlets: Weights, shared: Any) -> jax.Array:
-        frozen = {name: row(stack, index) for name, stack in values.items() if name not in outlets}
+        frozen = {name: pin(row(stack, index)) for name, stack in values.items() if name not in outlets}
         weights = fetch(values, index, outlets) | frozen
         # Rounding the router's bias would change which experts are chosen.
         return layer(x, {name: w if name == CHOICE_BIAS else w.astype(x.dtype) for name, w in weights.items()}, shared)
