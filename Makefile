@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2
 
-.PHONY: install demo test test-slow test-compiler lint schema
+.PHONY: install demo test test-slow test-compiler lint schema baselines
 
 install: $(VENV)/installed
 
@@ -32,6 +32,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+baselines: install
+	$(BIN)/python tests/baselines.py
 
 schema: install
 	$(BIN)/python -c 'import json, podfit; print(json.dumps(podfit.Report.model_json_schema(), indent=2))' > docs/report.schema.json

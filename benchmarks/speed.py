@@ -26,6 +26,11 @@ CASES = {
         1,
         f"model_name=llama2-7b max_target_length=4096 scan_layers=false remat_policy=minimal_flash {COMMON}",
     ),
+    "experts": (
+        2,
+        "model_name=deepseek2-16b per_device_batch_size=2 attention=dot_product sparse_matmul=false megablox=false "
+        "capacity_factor=1.25",
+    ),
 }
 DEMO = "model_name=llama3.1-8b per_device_batch_size=2 max_target_length=8192"
 LARGE = "model_name=llama3.1-405b per_device_batch_size=1 max_target_length=8192"
@@ -82,11 +87,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--offline", required=True, type=shlex.split, metavar="WRAPPER")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     arguments = parser.parse_args()
     print(f"jax {versions.installed('jax')}, MaxText {versions.installed('maxtext')}, medians of {arguments.repeats}\n")
     with tempfile.TemporaryDirectory() as scratch:
         rows = [
-            row for name in CASES for row in side_by_side(name, arguments.offline, arguments.repeats, Path(scratch))
+            row
+            for name in arguments.cases
+            for row in side_by_side(name, arguments.offline, arguments.repeats, Path(scratch))
         ]
         print(table(["Case", "Tool", "Time", "RAM", "Memory a GPU"], rows), end="\n\n")
         print(table(["Command", "Time"], alone(arguments.repeats, Path(scratch))))

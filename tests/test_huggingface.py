@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -41,6 +42,37 @@ QWEN = {
 }
 
 
+def sizes(*values):
+    names = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
+    return dict(zip([*names.split(), "num_experts_per_tok"], values, strict=True))
+
+
+YARN = {"type": "yarn", "original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1}
+LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+SPARSE = {
+    "mixtral-8x7b": {"model_type": "mixtral", **sizes(4096, 14336, 32, 32, 8, 32000, 2), "num_local_experts": 8},
+    "qwen3-235b-a22b": {
+        **{"model_type": "qwen3_moe", **sizes(4096, 1536, 94, 64, 4, 151936, 8), "head_dim": 128, "rope_theta": 5e6},
+        **{"num_experts": 128, "moe_intermediate_size": 1536, "norm_topk_prob": True, "mlp_only_layers": []},
+    },
+    "gpt-oss-20b": {
+        **{"model_type": "gpt_oss", **sizes(2880, 2880, 24, 64, 8, 201088, 4), "head_dim": 64, "num_local_experts": 32},
+        **{"sliding_window": 128, "layer_types": ["sliding_attention", "full_attention"] * 12, "attention_bias": True},
+        "rope_scaling": YARN | {"factor": 32.0, "truncate": False},
+    },
+    "deepseek2-16b": {
+        **{"model_type": "deepseek_v2", **sizes(2048, 10944, 27, 16, 16, 102400, 6), **LATENT, "q_lora_rank": None},
+        **{"n_routed_experts": 64, "n_shared_experts": 2, "moe_intermediate_size": 1408, "first_k_dense_replace": 1},
+        "rope_scaling": YARN | {"factor": 40, "mscale": 0.707, "mscale_all_dim": 0.707},
+    },
+    "deepseek3-671b": {
+        **{"model_type": "deepseek_v3", **sizes(7168, 18432, 61, 128, 128, 129280, 8), **LATENT, "q_lora_rank": 1536},
+        **{"n_routed_experts": 256, "n_shared_experts": 1, "moe_intermediate_size": 2048, "first_k_dense_replace": 3},
+        "rope_scaling": YARN | {"factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+}
+
+
 def plan_of(folder, content, encoding="utf-8"):
     (folder / "config.json").write_text(content if isinstance(content, str) else json.dumps(content), encoding)
     return prepare(f"model_name={folder}").source
@@ -53,6 +85,18 @@ def test_a_config_gives_the_named_model(tmp_path, content, name, encoding):
     assert {key: getattr(plan.settings, key) for key in record.settings} == record.settings
     assert plan.model.traits.rope_scaling == record.traits.rope_scaling
     assert weights.count(plan.model) == weights.count(prepare(f"model_name={name}").source.model)
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_a_sparse_config_gives_the_named_model(tmp_path, name):
+    plan, named = plan_of(tmp_path, SPARSE[name]), prepare(f"model_name={name}").source
+    assert {key: getattr(plan.settings, key) for key in MODELS[name].settings} == {
+        key: getattr(named.settings, key) for key in MODELS[name].settings
+    }
+    assert (
+        dataclasses.replace(plan.model.traits, scale_tied_logits=named.model.traits.scale_tied_logits)
+        == named.model.traits
+    )
 
 
 def test_weights_bring_their_model_when_none_is_named(tmp_path):

@@ -27,13 +27,25 @@ def collectives(text, layout):
 
 CASES = [
     ("mixtral", f"{EP}=4", "all-to-all:expert all-gather:fsdp reduce-scatter:fsdp"),
-    ("gpt-oss", f"{EP}=2 {TP} use_ring_of_experts=true", "all-gather:expert reduce-scatter:expert reduce-scatter:tensor"),
-    ("deepseek2", f"{EP}=2 capacity_factor=4 ici_fsdp_transpose_parallelism=2", "all-to-all:expert all-gather:fsdp_transpose"),
+    (
+        "gpt-oss",
+        f"{EP}=2 {TP} use_ring_of_experts=true",
+        "all-gather:expert reduce-scatter:expert reduce-scatter:tensor",
+    ),
+    (
+        "deepseek2",
+        f"{EP}=2 capacity_factor=4 ici_fsdp_transpose_parallelism=2",
+        "all-to-all:expert all-gather:fsdp_transpose",
+    ),
     ("dense", f"{CP}=4 num_vocab_tiling=2", "all-gather:context reduce-scatter:context"),
     ("gpt-oss", f"{CP}=4 {STRATEGY}=ring", "collective-permute:context"),
     ("dense", f"{PP}=2 num_pipeline_microbatches=4", "collective-permute:stage"),
     ("qwen3", f"{EP}=2 {TP} {CP}=2 {STRATEGY}=ulysses", "all-to-all:context all-to-all:expert"),
-    ("deepseek2", f"custom_mesh_and_rule=pipeline-large-moe {PP}=2 {EP}=2 {CP}=2", "collective-permute:stage all-to-all:expert"),
+    (
+        "deepseek2",
+        f"custom_mesh_and_rule=pipeline-large-moe {PP}=2 {EP}=2 {CP}=2",
+        "collective-permute:stage all-to-all:expert",
+    ),
 ]
 MORE_CASES = [
     ("deepseek3", "custom_mesh_and_rule=pure-fsdp", "all-gather:fsdp reduce-scatter:fsdp"),
@@ -71,7 +83,7 @@ def test_agrees_with_one_device(model, words, expected, mode):
 @slow
 @pytest.mark.parametrize("model", MODELS)
 def test_explicit_mode_for_every_family(model):
-    layout = layout_of(model, f"shard_mode=explicit {TP} ici_data_parallelism=2 packing=true")
+    layout = layout_of(model, f"shard_mode=explicit {TP} ici_data_parallelism=2 sharding_tolerance=9")
     assert_close(evaluate(layout, params_of(model))[0], on_one_device(model))
 
 

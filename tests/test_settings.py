@@ -123,7 +123,7 @@ def test_a_copy_of_maxtexts_defaults_changes_nothing(shared, config):
     words = ("model_name=qwen3-8b", "ici_tensor_parallelism=2", "per_device_batch_size=0.5")
     copied, plain = prepare(config(yaml.safe_dump(defaults), "base.yml"), *words), prepare("base.yml", *words)
     assert not copied.notices
-    arrays = [weight.axes for weight in plain.source.model.all_weights()]
+    arrays = [weight.axes for weight in weights.by_path(plain.source.model).values()]
     for axes in [*arrays, rules.TOKENS, rules.RESIDUAL, rules.HEADS, rules.HIDDEN, rules.LOGITS]:
         assert copied.source.spec(axes) == plain.source.spec(axes), axes
 
@@ -140,21 +140,9 @@ def test_published_dense_recipes_are_accepted(shared):
 
 def test_all_faults_come_at_once():
     faults = faults_of(
-        "per_device_batchsize=2",
-        "compile_topology_num_slices=0",
-        "dtype=int3",
-        "use_mrope=true",
-        "num_experts=8",
-        target=None,
+        "per_device_batchsize=2", "compile_topology_num_slices=0", "dtype=int3", "use_mrope=true", target=None
     )
-    for said in (
-        "No target",
-        "num_slices=0",
-        "Did you mean per_device_batch_size",
-        "dtype=int3",
-        "lacks",
-        "not support yet",
-    ):
+    for said in ("No target", "num_slices=0", "Did you mean per_device_batch_size", "dtype=int3", "lacks"):
         assert sum(said in fault for fault in faults) == 1, said
 
 
@@ -215,10 +203,11 @@ def test_global_batch_size():
 
 def test_rules_merge_from_the_command_line_and_replace_from_a_file(config):
     mesh, axes, rule = "ici_tensor_parallelism=2", ("embed", "mlp"), "[[mlp, fsdp]]"
+    any_split = "sharding_tolerance=9"
     assert prepare(mesh).source.spec(axes) == (("fsdp",), ("tensor",))
-    assert prepare(mesh, "logical_axis_rules=[['embed', []]]").source.spec(axes) == ((), ("tensor",))
-    assert prepare(mesh, config(f"logical_axis_rules: {rule}")).source.spec(axes) == ((), ("fsdp",))
-    overridden = prepare(mesh, f"logical_axis_rules={rule}", "override_logical_axis_rules=true")
+    assert prepare(mesh, any_split, "logical_axis_rules=[['embed', []]]").source.spec(axes) == ((), ("tensor",))
+    assert prepare(mesh, any_split, config(f"logical_axis_rules: {rule}")).source.spec(axes) == ((), ("fsdp",))
+    overridden = prepare(mesh, any_split, f"logical_axis_rules={rule}", "override_logical_axis_rules=true")
     assert overridden.source.spec(axes) == ((), ("fsdp",))
 
 

@@ -16,6 +16,10 @@ class PodfitError(Exception):
         return "\n".join(self.faults)
 
 
+class NoAnswer(Exception):
+    """The input may be right, but the question could not be answered."""
+
+
 class Faults(list[str]):
     """Gathers faults from independent checks, so that users see them all at once."""
 

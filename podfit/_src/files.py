@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -40,6 +40,14 @@ def open_input(source: str) -> Iterator[IO[bytes]]:
         raise PodfitError(f"{source}: cannot read it: {getattr(error, 'strerror', None) or error}.") from None
 
 
+def read_bounded(source: str, limit_bytes: int) -> bytes:
+    with open_input(source) as file:
+        data = file.read(limit_bytes + 1)
+    if len(data) > limit_bytes:
+        raise PodfitError(f"{source} is larger than the limit of {format_bytes(limit_bytes)}.")
+    return data
+
+
 def is_file(place: str) -> bool:
     """Whether a path or URL holds a regular file."""
     if "://" not in place:
@@ -57,31 +65,48 @@ def is_file(place: str) -> bool:
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Readers see the old file or the new one, never a part."""
-    if path.exists() and not path.is_file():  # /dev/null or a pipe must not be replaced
-        path.write_bytes(data)
-        return
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    _write_together({path: data})
+
+
+def _write_together(files: Mapping[Path, bytes]) -> None:
+    """No file is replaced until all are written."""
+    drafts = {}
     try:
-        draft.write_bytes(data)
-        draft.replace(path)
+        for path, data in files.items():
+            if path.exists() and not path.is_file():  # /dev/null or a pipe must not be replaced
+                path.write_bytes(data)
+                continue
+            path = path.resolve()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            drafts[path] = path.with_name(f".{uuid.uuid4().hex}.tmp")
+            drafts[path].write_bytes(data)
+        for path, draft in drafts.items():
+            draft.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)
 
 
 def write_output(destination: str, data: bytes) -> None:
     """Write to a path or an fsspec URL that the user named."""
-    try:
-        if "://" in destination:
-            import fsspec
+    write_outputs({destination: data})
 
-            filesystem, path = fsspec.url_to_fs(destination)
-            if "file" in filesystem.protocol:
-                return write_atomically(Path(path), data)
-            with filesystem.transaction, filesystem.open(path, "wb") as file:
-                file.write(data)
-        else:
-            write_atomically(Path(destination).expanduser(), data)
+
+def write_outputs(files: Mapping[str, bytes]) -> None:
+    """Write all or none, to one file system."""
+    destination = next(iter(files))
+    try:
+        if "://" not in destination:
+            return _write_together({Path(path).expanduser(): data for path, data in files.items()})
+        import fsspec
+
+        filesystem = fsspec.url_to_fs(destination)[0]
+        paths = {fsspec.url_to_fs(url)[1]: data for url, data in files.items()}
+        if "file" in filesystem.protocol:
+            return _write_together({Path(path): data for path, data in paths.items()})
+        with filesystem.transaction:
+            for path, data in paths.items():
+                with filesystem.open(path, "wb") as file:
+                    file.write(data)
     except (OSError, ValueError, ImportError) as error:
-        raise PodfitError(f"Cannot write {destination}: {error}") from None
+        raise PodfitError(f"Cannot write {', '.join(files)}: {error}") from None

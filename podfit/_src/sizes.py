@@ -1,6 +1,10 @@
 """Byte counts as people read them."""
 
 
+def format_growth(count: int) -> str:
+    return f"{'-' if count < 0 else '+'}{format_bytes(abs(count))}"
+
+
 def format_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(count) < 1024:

@@ -301,3 +301,13 @@ def fails_in_code_generation(devices):
     """The compiler looks for the kernel only after buffers are assigned."""
     call = jax.ffi.ffi_call("no_such_kernel", jax.ShapeDtypeStruct((1024,), jnp.float32))
     return jax.jit(call).trace(array(devices, (1024,)))
+
+
+def constrained(devices, rows=64):
+    mesh = Mesh(np.array(devices), ("x",))
+
+    def forward(w, x):
+        return jax.lax.with_sharding_constraint(x @ w, NamedSharding(mesh, P(None, "x")))
+
+    w = jax.ShapeDtypeStruct((rows, 64), jnp.float32, sharding=NamedSharding(mesh, P("x")))
+    return jax.jit(forward).trace(w, jax.ShapeDtypeStruct((16, rows), jnp.float32, sharding=NamedSharding(mesh, P())))

@@ -8,7 +8,7 @@ from podfit._src.analysis import roles
 from podfit._src.api.request import Request
 from podfit._src.program import Program
 from podfit._src.report import Buffer, Memory, Report
-from podfit._src.settings import remat
+from podfit._src.settings import remat, rules
 from podfit._src.settings.plan import Plan
 from podfit._src.sizes import format_bytes
 
@@ -95,13 +95,19 @@ def _model_levers(plan: Plan, memory: Memory) -> Iterator[Lever]:
     if plan.attention == "dot_product" and (scores := _score_bytes(memory)):
         activations -= scores
         yield scores, "attention=flash stores no score matrices, which take {}."
-    if plan.microbatch % (2 * plan.mesh.sizes["data"] * plan.mesh.sizes["fsdp"]) == 0:
+    ways = plan.ways(plan.spec(rules.TOKENS, in_stage=True)[0]) * (
+        plan.pipeline_microbatches if plan.model.stages > 1 else 1
+    )
+    if plan.microbatch % (2 * ways) == 0:
         half = f"{half_batch} gradient_accumulation_steps={plan.accumulation * 2}"
         yield activations, f"{half} keeps the global batch and about halves the activations, which take {{}}."
     elif plan.mesh.ici["fsdp"] % 2 == 0 and plan.model.kv_heads % (2 * plan.mesh.sizes["tensor"]) == 0:
         split = f"ici_tensor_parallelism={plan.mesh.ici['tensor'] * 2} {half_batch}"
         yield activations, f"{split} splits each sequence's activations, which take {{}}, over more devices."
-    if settings.max_target_length % (4 * settings.num_vocab_tiling) == 0:
+    if plan.model.sparse and plan.expert_axes and not settings.capacity_factor:
+        rows = sum(b.bytes for b in memory.buffers if "experts/" in b.name and b.role == roles.TEMPORARIES)
+        yield rows, "Dropless experts keep room for the worst routing, {}. capacity_factor=1.25 drops tokens instead."
+    if settings.max_target_length % (4 * settings.num_vocab_tiling * plan.ways(plan.context_axes)) == 0:
         logits = sum(b.bytes for b in memory.buffers if "loss/" in b.name and b.role in _ACTIVATIONS)
         yield logits, f"num_vocab_tiling={4 * settings.num_vocab_tiling} makes the logits, which take {{}}, in parts."
     if plan.kept is None or plan.kept.on_device:
@@ -114,5 +120,7 @@ def _model_levers(plan: Plan, memory: Memory) -> Iterator[Lever]:
         yield state, f"{shard} shards state and gradients, which take {{}}, over the network too."
     else:
         yield state, "State and gradients take {}. With twice the devices under FSDP that halves."
+    if plan.mesh.sizes["data"] > 1 and not settings.shard_optimizer_over_data:
+        yield _bytes(memory, roles.OPTIMIZER_STATE), "shard_optimizer_over_data=true splits {} over the data axis too."
     if not settings.optimizer_memory_host_offload:
         yield _bytes(memory, roles.OPTIMIZER_STATE), "optimizer_memory_host_offload=true moves {} to the host."

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -98,6 +98,18 @@ def spawn(job: protocol.Job | protocol.DescribeAttached) -> Iterator[Child]:
         with contextlib.suppress(OSError):  # if it is dead already, the first read says so
             ours.send(job)
         yield child
+
+
+def ask(job: protocol.Job, timeout_seconds: float, log: Callable[[str], None]) -> protocol.Event:
+    """For a job that has one answer."""
+    with spawn(job) as worker:
+        try:
+            while isinstance(event := worker.next_event(timeout_seconds), protocol.Progress):
+                pass
+        except EOFError:
+            event = protocol.Failed(worker.obituary())
+        log(worker.log())
+    return protocol.Failed(f"It timed out after {timeout_seconds:g} s.") if event is None else event
 
 
 def _environment(job: protocol.Job | protocol.DescribeAttached, folder: Path) -> dict[str, str]:

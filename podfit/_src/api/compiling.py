@@ -81,18 +81,9 @@ def _verify(request: Request, content: bytes, manner: answer.Manner) -> protocol
     with tempfile.NamedTemporaryFile(prefix="podfit-") as draft:
         draft.write(content)
         draft.flush()
-        with child.spawn(dataclasses.replace(answer.job(request), verify=Path(draft.name))) as worker:
-            try:
-                while isinstance(event := worker.next_event(manner.timeout_seconds), protocol.Progress):
-                    pass
-            except EOFError:
-                event = protocol.Failed(worker.obituary())
-            manner.observer.log(worker.log())
-    match event:
-        case protocol.Verified():
-            return event
-        case protocol.Failed(message):
-            return protocol.Verified(ran=False, failure=message)
-        case protocol.Refused(faults):
-            return protocol.Verified(ran=False, failure=" ".join(faults))
-    return protocol.Verified(ran=False, failure=f"It timed out after {manner.timeout_seconds:g} s.")
+        job = dataclasses.replace(answer.job(request), verify=Path(draft.name))
+        event = child.ask(job, manner.timeout_seconds, manner.observer.log)
+    if isinstance(event, protocol.Verified):
+        return event
+    failure = " ".join(event.faults) if isinstance(event, protocol.Refused) else getattr(event, "message", "")
+    return protocol.Verified(ran=False, failure=failure)

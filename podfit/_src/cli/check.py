@@ -47,6 +47,7 @@ def check(
 
     display = Display(show_report=json != "-", verbose=verbose)
     display.notices(request.notices)
+    question.show_shardings_if_asked(request, display, seconds)
     with display:
         report = answer.answer(request, answer.Manner(early, not no_cache, seconds, display))
     display.result(report, gate.objections(report))

@@ -47,6 +47,7 @@ def compile(
 
     display = Display(show_report=json != "-", verbose=verbose)
     display.notices(request.notices)
+    question.show_shardings_if_asked(request, display, seconds)
     with display:
         manner = answer.Manner(timeout_seconds=seconds, observer=display)
         compilation = compiling.compile_to(request, destination, manner, verify=verify)

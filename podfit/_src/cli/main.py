@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from podfit._src.cli import check, compile, inspect, models, targets, train
-from podfit._src.errors import PodfitError
+from podfit._src.cli import check, compile, diff, inspect, models, shardings, targets, train
+from podfit._src.errors import NoAnswer, PodfitError
 
 app = typer.Typer(
     add_completion=False,
@@ -20,6 +20,8 @@ app.command()(check.check)
 app.command()(compile.compile)
 app.command()(inspect.inspect)
 app.command()(train.train)
+app.command()(shardings.shardings)
+app.command()(diff.diff)
 app.command()(targets.targets)
 app.command()(models.models)
 
@@ -57,6 +59,11 @@ def main() -> None:
         for fault in error.faults:
             print(f"error: {plain(fault).plain}", file=sys.stderr)
         sys.exit(2)
+    except NoAnswer as error:
+        from podfit._src.render.terminal import plain
+
+        print(f"no answer: {plain(str(error)).plain}", file=sys.stderr)
+        sys.exit(3)
     except Exception:
         # Python's own status for this is 1, which here means "does not fit".
         sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]

@@ -1,6 +1,6 @@
 """The words that name a program, a target and options, for every command that compiles."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,6 +9,7 @@ from podfit._src.errors import Faults
 if TYPE_CHECKING:
     from podfit._src.api.request import Request
     from podfit._src.options import Options
+    from podfit._src.render.live import Display
     from podfit._src.settings.sources import Given
 
 Words = Annotated[
@@ -54,6 +55,13 @@ def timeout_seconds(timeout: float | None, faults: Faults) -> float:
     return timeout or DEFAULT_TIMEOUT_SECONDS
 
 
+def show_shardings_if_asked(request: "Request", display: "Display", seconds: float) -> None:
+    if getattr(request.settings, "debug_sharding", False):
+        from podfit._src.api import answer, shardings
+
+        display.shardings(shardings.inventory(request, answer.Manner(timeout_seconds=seconds, observer=display)))
+
+
 def given(words: list[str] | None, model: str | None, target: str | None, faults: Faults) -> "Given":
     from podfit._src.settings import sources
 
@@ -63,6 +71,11 @@ def given(words: list[str] | None, model: str | None, target: str | None, faults
         if value is not None and command.setdefault(key, value) != value:
             faults.append(f"{flag} {value} and {key}={command[key]} disagree. Give one of them.")
     return sources.Given(written.file, command)
+
+
+def overrides(words: list[str] | None) -> dict[str, Any]:
+    """The `key=value` words alone, in the order in which they were typed."""
+    return dict(given(words, None, None, Faults()).command)
 
 
 def options(words: list[str] | None, faults: Faults) -> "Options":

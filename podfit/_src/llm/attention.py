@@ -5,6 +5,7 @@ Queries are [batch, length, heads, head_dim]. Keys and values have fewer heads o
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +80,9 @@ def _on_one_device(
     elif plan.attention == "pallas_flash":
         from podfit._src.llm import flash
 
-        both = (functools.partial(each, interpret=plan.platform == "cpu") for each in (flash.forward, flash.backward))
+        both: Any = (
+            functools.partial(each, interpret=plan.platform == "cpu") for each in (flash.forward, flash.backward)
+        )
         kernel = chunks.Kernel(*both)
     else:
         kernel = chunks.Kernel(_plain_forward, _plain_backward)

@@ -139,7 +139,7 @@ def _over_pairs(
     halves = jax.tree.map(_halved, inputs)
     ways, ours = jax.lax.axis_size(setup.axes), jax.lax.axis_index(setup.axes)
     masks, case_of_distance = _masks(2 * ways, halves.query.shape[2], setup.window)
-    cases = [lambda _pair, _given, *totals: totals, *(functools.partial(add, mask) for mask in masks)]
+    cases: list[Any] = [lambda _pair, _given, *totals: totals, *(functools.partial(add, mask) for mask in masks)]
 
     def with_device(theirs: Any, totals: tuple[Any, Any]) -> tuple[Any, Any]:
         source, keys = theirs

@@ -108,7 +108,7 @@ class _Grid:
         flops = 2 * scores * (matmuls[0] * key.shape[3] + matmuls[1] * value.shape[3])
         return pl.pallas_call(
             functools.partial(kernel, self._blocks),
-            grid=(self._blocks.count, self.batch, heads),
+            grid=(self._blocks.total, self.batch, heads),
             compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
             cost_estimate=pl.CostEstimate(flops=flops, transcendentals=scores, bytes_accessed=moved),
             interpret=self._interpret,
@@ -119,7 +119,7 @@ class _Grid:
 
 class _Blocks(NamedTuple):
     size: int
-    count: int
+    total: int
     mask: Mask
 
     def at(self, index: Any) -> Any:
@@ -129,16 +129,16 @@ class _Blocks(NamedTuple):
     def seen(self) -> tuple[int, int]:
         """How far a query's block may lie after a key's: at least, and at most."""
         shift = self.mask.offset // self.size
-        return -shift, pl.cdiv(self.mask.window - 1, self.size) - shift if self.mask.window else self.count
+        return -shift, pl.cdiv(self.mask.window - 1, self.size) - shift if self.mask.window else self.total
 
     def keys_of(self, query_block: Any) -> tuple[Any, Any]:
-        return jnp.maximum(query_block - self.seen[1], 0), jnp.minimum(query_block - self.seen[0] + 1, self.count)
+        return jnp.maximum(query_block - self.seen[1], 0), jnp.minimum(query_block - self.seen[0] + 1, self.total)
 
     def queries_of(self, key_block: Any) -> tuple[Any, Any]:
-        return jnp.maximum(key_block + self.seen[0], 0), jnp.minimum(key_block + self.seen[1] + 1, self.count)
+        return jnp.maximum(key_block + self.seen[0], 0), jnp.minimum(key_block + self.seen[1] + 1, self.total)
 
     def pairs(self) -> int:
-        return sum(max(self.count - abs(distance), 0) for distance in range(self.seen[0], self.seen[1] + 1))
+        return sum(max(self.total - abs(distance), 0) for distance in range(self.seen[0], self.seen[1] + 1))
 
     def scores(self, query: Parts, key: Parts, query_block: Any, key_block: Any, segments: Any) -> jax.Array:
         offsets = jnp.arange(self.size, dtype=jnp.int32)

@@ -12,7 +12,8 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from podfit._src.api.answer import Observer
-from podfit._src.render import terminal
+from podfit._src.arrays import Inventory
+from podfit._src.render import shardings, terminal
 from podfit._src.report import Report
 
 _WIDTH_OF_A_FILE = 120
@@ -36,6 +37,14 @@ def show(screen: Console, content: RenderableType) -> None:
     with screen.capture() as captured:
         screen.print(content)
     write(screen, re.sub(r"(?m) +$", "", captured.get()))
+
+
+def show_unfolded(screen: Console, content: RenderableType) -> None:
+    """In a file or a pipe each row of a table stays one line, so that it can be searched."""
+    width = screen.width
+    screen.width = width if screen.is_terminal else 10_000
+    show(screen, content)
+    screen.width = width
 
 
 def write(screen: Console, text: str) -> None:
@@ -92,6 +101,12 @@ class Display(Observer):
 
     def show(self, content: RenderableType) -> None:
         show(self._out, content)
+
+    def say(self, line: Text) -> None:
+        self._out.print(line, soft_wrap=True)
+
+    def shardings(self, found: Inventory) -> None:
+        show_unfolded(self._err if self._out.quiet else self._out, Group(shardings.inventory(found), Text()))
 
     def result(self, report: Report, objections: list[str]) -> None:
         if self._shown and report.verdict == self._shown.verdict:

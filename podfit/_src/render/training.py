@@ -6,7 +6,8 @@ from typing import Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
-from podfit._src.render import live
+from podfit._src.arrays import Inventory
+from podfit._src.render import live, shardings
 from podfit._src.render.terminal import plain
 from podfit._src.trainer.metrics import StepMetrics
 from podfit._src.trainer.progress import Start, Summary, Watcher
@@ -39,6 +40,9 @@ class TrainingDisplay(Watcher):
 
     def notices(self, notices: list[str]) -> None:
         live.print_notices(self._err, notices)
+
+    def shardings(self, found: Inventory) -> None:
+        live.show_unfolded(self._err if self._out.quiet else self._out, shardings.inventory(found))
 
     def started(self, start: Start) -> None:
         self._start = start

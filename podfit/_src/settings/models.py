@@ -57,6 +57,7 @@ _QWEN3: dict[str, Any] = {
     "traits": Traits(qk_norm=True, scale_tied_logits=False),
 }
 _QWEN3_LONG: dict[str, Any] = _QWEN3 | {"rope": 5_000_000}
+_QWEN3_LONGER: dict[str, Any] = _QWEN3 | {"rope": 10_000_000}
 _DEEPSEEK: dict[str, Any] = {"rope": 10_000, "epsilon": 1e-6}
 _DEEPSEEK2 = Traits(
     latent=Latent(),
@@ -103,7 +104,7 @@ MODELS = {
     "qwen3-8b": dense(4096, 12_288, 36, 32, 8, **_QWEN3),
     "qwen3-14b": dense(5120, 17_408, 40, 40, 8, **_QWEN3),
     "qwen3-32b": dense(5120, 25_600, 64, 64, 8, **_QWEN3),
-    "qwen3-30b-a3b": dense(2048, 768, 48, 32, 4, **_QWEN3 | {"rope": 10_000_000}).with_experts(128, 8, 768),
+    "qwen3-30b-a3b": dense(2048, 768, 48, 32, 4, **_QWEN3_LONGER).with_experts(128, 8, 768),
     "qwen3-235b-a22b": dense(4096, 1536, 94, 64, 4, **_QWEN3_LONG).with_experts(128, 8, 1536),
     "mixtral-8x7b": dense(*_8B, vocabulary=32_000, rope=1_000_000).with_experts(8, 2),
     "mixtral-8x22b": dense(6144, 16_384, 56, 48, 8, vocabulary=32_768, rope=1_000_000).with_experts(8, 2),

@@ -8,6 +8,7 @@ from typing import Literal
 from podfit._src.errors import Faults
 from podfit._src.settings import attention, division, mesh, remat, rules, trainable
 from podfit._src.settings.architecture import Architecture
+from podfit._src.settings.mesh import MeshShape
 from podfit._src.settings.rules import Axes, Spec
 from podfit._src.settings.schema import Rules, Settings
 from podfit._src.settings.traits import Traits
@@ -22,7 +23,7 @@ class Plan:
     settings: Settings
     platform: Platform
     model: Architecture
-    mesh: mesh.MeshShape
+    mesh: MeshShape
     rules: Rules
     microbatch: int  # sequences in one pass, over all devices
     accumulation: int
@@ -71,7 +72,7 @@ class Plan:
     def pipeline_microbatches(self) -> int:
         return self.settings.num_pipeline_microbatches or self.model.stages
 
-    def over(self, shape: mesh.MeshShape) -> "Plan":
+    def over(self, shape: MeshShape) -> "Plan":
         model = dataclasses.replace(self.model, stages=shape.sizes["stage"])
         return dataclasses.replace(self, mesh=shape, model=model)
 

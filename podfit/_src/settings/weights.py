@@ -44,7 +44,7 @@ def tree(model: Architecture) -> dict[str, Any]:
 
 
 def by_path(model: Architecture) -> Weights:
-    flat = {}
+    flat: Weights = {}
     for name, branch in tree(model).items():
         flat |= {f"{name}/{key}": leaf for key, leaf in branch.items()} if isinstance(branch, dict) else {name: branch}
     return flat

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from podfit._src.arrays import Inventory
 from podfit._src.report import SCHEMA_VERSION
 from podfit._src.trainer.metrics import StepMetrics
 
@@ -36,6 +37,9 @@ class Watcher:
         pass
 
     def notices(self, notices: list[str]) -> None:
+        pass
+
+    def shardings(self, found: Inventory) -> None:
         pass
 
     def started(self, start: Start) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from podfit._src.backends import loading
 from podfit._src.errors import Faults, PodfitError
+from podfit._src.llm import inventory
 from podfit._src.llm import state as state_lib
 from podfit._src.llm.layout import Layout, make_mesh
 from podfit._src.llm.optimizer import Hyperparameters
@@ -36,6 +37,8 @@ def train(recipe: Recipe, watcher: Watcher) -> Summary:
     executable.use_cache(recipe)
     layout = _layout(recipe, watcher)
     watcher = watcher if jax.process_index() == 0 else Watcher()
+    if recipe.settings.debug_sharding:
+        watcher.shardings(inventory.take(layout))
     with contextlib.ExitStack() as stack:
         source = _source(recipe, stack, watcher)
         same = recipe.settings.model_dump(include=RunSettings.model_fields.keys() - _PER_PROCESS)

@@ -16,6 +16,7 @@ from pathlib import Path
 import jax
 
 from podfit._src import jax_private, versions
+from podfit._src.arrays import Inventory
 from podfit._src.backends import gpu, reuse, tpu, xla
 from podfit._src.errors import PodfitError
 from podfit._src.program import Program
@@ -58,6 +59,8 @@ def _run(job: protocol.Job, folder: Path, send: Send) -> None:
     if job.verify:
         return send(_verify(job, job.verify, send))
     backend = xla.Backend(job.target, job.options, may_tune=job.save)
+    if job.shardings_only:
+        return send(_inventory(job, backend, send))
     lowerings = _lower(job, backend, send)
     # A built-in model's second step stands for its initialisation, and is only there to be measured.
     to_save = range(len(lowerings) if isinstance(job.source, Program) else 1) if job.save else range(0)
@@ -88,6 +91,17 @@ def _run(job: protocol.Job, folder: Path, send: Send) -> None:
     backend.start_compiler()
     with ThreadPoolExecutor(_COMPILES_AT_ONCE) as pool:
         pool.map(compile_step, range(len(lowerings)))
+
+
+def _inventory(job: protocol.Job, backend: xla.Backend, send: Send) -> Inventory:
+    if isinstance(job.source, Program):
+        from podfit._src.backends import inventory
+
+        return inventory.take({each.step.name: each.lowered for each in _lower(job, backend, send)})
+    from podfit._src.llm import inventory as of_model
+    from podfit._src.llm.layout import Layout, make_mesh
+
+    return of_model.take(Layout(job.source, make_mesh(job.source, jax.devices())))
 
 
 def _saved(backend: xla.Backend, lowering: xla.Lowering, compiled: jax.stages.Compiled) -> protocol.Saved:

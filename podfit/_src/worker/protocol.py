@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from podfit._src.arrays import Inventory
 from podfit._src.options import Options
 from podfit._src.program import Program, Remark, Step
 from podfit._src.targets.target import Target
@@ -24,6 +25,7 @@ class Job:
     save: bool = False  # send each executable back
     dump_jaxpr: bool = False
     verify: Path | None = None  # instead of all that, try this artifact
+    shardings_only: bool = False  # or only trace, and answer with an `Inventory`
 
 
 class DescribeAttached:
@@ -81,7 +83,7 @@ class Failed:
     step: int | None = None
 
 
-Event = Progress | Lowered | Compiled | Verified | Refused | Failed | Target
+Event = Progress | Lowered | Compiled | Verified | Refused | Failed | Target | Inventory
 
 
 def jaxpr_folder(folder: Path) -> Path:

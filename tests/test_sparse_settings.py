@@ -1,0 +1,121 @@
+"""Settings of experts, parallelism and rule sets. Nothing is compiled."""
+
+import json
+
+import pytest
+from conftest import TINY, prepare
+
+from podfit import PodfitError
+from podfit._src.settings import identity, weights
+
+DEEPSEEK = "model_name=deepseek2-16b"
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("mixtral-8x7b", 46_702_792_704),
+        ("mixtral-8x22b", 140_630_071_296),
+        ("qwen3-30b-a3b", 30_532_122_624),
+        ("qwen3-235b-a22b", 235_093_634_560),
+        ("gpt-oss-120b", 116_829_156_672),
+        ("deepseek3-671b", 671_026_419_200),
+    ],
+)
+def test_published_sizes(name, parameters):
+    assert weights.count(prepare(f"model_name={name}").source.model) == parameters
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("model_name=mixtral-8x7b ici_expert_parallelism=16", "num_experts is 8.*expert=16.*nearest valid"),
+        ("model_name=mixtral-8x7b num_experts_per_tok=9", "more than num_experts=8"),
+        (f"{DEEPSEEK} ici_pipeline_parallelism=4", "26 layers.*multiple of 4.*pipeline_parallel_layers=24"),
+        ("ici_pipeline_parallelism=4 num_pipeline_microbatches=6", "multiple of the 4 stages"),
+        ("ici_pipeline_parallelism=2 per_device_batch_size=0.5", "multiple of 16"),
+        ("ici_context_parallelism=4 max_target_length=1004", "multiple of 8"),
+        ("model_name=qwen3-30b-a3b ici_context_parallelism=8 context_parallel_strategy=ulysses", "which ulysses"),
+        ("custom_mesh_and_rule=pure_fsdp", "Did you mean pure-fsdp"),
+        ("custom_mesh_and_rule=pure-fsdp ici_tensor_parallelism=2", "lacks 'tensor'"),
+        ("logical_axis_rules=[[embed,[]]]", "sharding_tolerance=0.02.*layers/wi_0.*set sharding_tolerance="),
+        ("lora.enable_lora=true", "needs lora.lora_rank"),
+        ("trainable_parameters_mask=[indexer]", "matches no weight"),
+        ("trainable_parameters_mask=['(']", "no regular expression"),
+        ("quantization=int4", "'int8' or 'fp8'"),
+    ],
+)
+def test_faults(words, message):
+    with pytest.raises(PodfitError, match=f"(?s){message}"):
+        prepare(*words.split(), target="v6e-16")
+
+
+def test_norms_count_only_against_a_tolerance_that_is_given():
+    assert prepare("model_name=qwen3-0.6b", target="v6e-256").source
+    with pytest.raises(PodfitError, match="attention_norm"):
+        prepare("model_name=qwen3-0.6b", "sharding_tolerance=0.02", target="v6e-256")
+
+
+def test_the_rest_of_the_layers_run_before_the_pipeline():
+    plan = prepare(DEEPSEEK, "ici_pipeline_parallelism=4", "pipeline_parallel_layers=24").source
+    assert [(stack.first, stack.layers, stack.stages) for stack in plan.model.stacks()] == [
+        (0, 1, 1),
+        (1, 2, 1),
+        (3, 24, 4),
+    ]
+
+
+def test_experts_on_fsdp_under_both_names():
+    for key in ("shard_exp_on_fsdp", "fsdp_shard_on_exp"):
+        plan = prepare(DEEPSEEK, f"{key}=True", "ici_expert_parallelism=2").source
+        assert plan.spec(weights.by_path(plan.model)["layers/experts_wo"].axes) == ((), ("expert", "fsdp"), (), ())
+
+
+def test_a_users_rule_set(tmp_path):
+    rules = "mesh_axes: [fsdp, tensor]\r\nlogical_axis_rules:\r\n  - [embed, fsdp]\r\n  - [mlp, tensor]\r\n"
+    (file := tmp_path / "mine.yml").write_text(f"\ufeff{rules}")
+    words = [f"custom_mesh_and_rule={file}", "ici_tensor_parallelism=2", "sharding_tolerance=9"]
+    plan = prepare(*words, "logical_axis_rules=[[vocab,tensor]]", target="h100-16").source
+    assert (plan.spec(("embed", "mlp")), plan.spec(("vocab",))) == ((("fsdp",), ("tensor",)), (("tensor",),))
+    assert plan.mesh.sizes["fsdp"] == 8
+    # An artifact does not depend on the file.
+    saved = identity.saved_settings(plan)
+    file.write_text(f"{rules}steps: 3")
+    again = [f"{key}={json.dumps(value)}" for key, value in saved.items()]
+    assert not identity.differences(
+        prepare(*again, "override_logical_axis_rules=1", target="h100-16").source, identity.of(plan)
+    )
+    with pytest.raises(PodfitError, match="steps: a rule set holds only"):
+        prepare(*words)
+
+
+def test_an_identity_with_fewer_keys_and_axes_still_matches():
+    plan = prepare(*TINY, "ici_tensor_parallelism=2").source
+    saved = {key: value for key, value in identity.of(plan).items() if "expert" not in key and key != "opt_type"}
+    live = saved["mesh_axes"] = ["data", "fsdp", "tensor"]
+    saved["logical_axis_rules"] = [
+        [name, [a for a in axes if a in live]] for name, axes in plan.rules if "moe" not in name
+    ]
+    assert not identity.differences(plan, saved)
+    other = prepare(*TINY, "ici_tensor_parallelism=2", "opt_type=sgd", "logical_axis_rules=[[norm,[]]]").source
+    assert identity.differences(other, saved).keys() == {"opt_type", "logical_axis_rules"}
+
+
+@pytest.mark.parametrize(
+    ("words", "notice"),
+    [
+        ("capacity_factor=1.25", "no effect without num_experts"),
+        ("context_parallel_strategy=ring", "no effect without context parallelism"),
+        ("model_name=gpt-oss-20b attention=cudnn_flash_te", "takes no sinks, so flash is used"),
+        ("model_name=mixtral-8x7b sparse_matmul=false", "grouped matmul whatever these say"),
+        ("model_name=deepseek3-671b num_experts=8", "routing groups"),
+    ],
+)
+def test_notices(words, notice):
+    assert any(notice in each for each in prepare(*words.split()).notices)
+
+
+def test_the_mlps_remat_names_mean_the_experts_where_there_is_no_other():
+    words = ("remat_policy=custom", "mlpwi_0=device", "mlpwo=offload")
+    assert prepare("model_name=mixtral-8x7b", *words).source.kept == (("moe_mlpwi_0",), ("moe_mlpwo",))
+    assert prepare(DEEPSEEK, *words).source.kept == (("mlpwi_0",), ("mlpwo",))
