@@ -7,7 +7,7 @@ from conftest import TESTS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from podfit._src.analysis import dump, hlo, memory, shapes
+from podfit._src.analysis import dump, hlo, memory, peak, shapes
 from podfit._src.program import Step
 
 DUMPS = TESTS / "data" / "dumps"
@@ -20,7 +20,7 @@ EXECUTABLE_BYTES = {"jax-0.10.2": 137169480, "jax-0.12.1": 119344960}
 def test_every_byte_has_a_role(version):
     read = dump.read(dump.find(DUMPS / version), "gpu")
     assert read.device_bytes == pytest.approx(EXECUTABLE_BYTES[version], abs=64)
-    held = memory.from_dump(read, STEP)
+    held = memory.from_dump(read, STEP, peak.find(read))
     roles = memory.by_role(held, read.device_bytes)
     assert 0 <= roles.get("fragmentation", 0) < 0.1 * read.device_bytes
     assert (held[0].role, held[0].source.partition(":")[0]) == ("saved_activations", "tests/programs/steps.py")

@@ -7,7 +7,7 @@ from conftest import TINY, check_json, prepare, step
 
 import podfit
 from podfit._src import versions
-from podfit._src.analysis import assignment, dump, failures, memory
+from podfit._src.analysis import assignment, dump, failures, memory, peak
 from podfit._src.api.verdict import Evidence
 from podfit._src.program import Step
 from podfit._src.targets import names
@@ -97,7 +97,7 @@ def test_stored_dumps(shared, tmp_path, name, hbm_bytes, largest):
         shutil.copy(file, tmp_path / f"module_0001.{file.name}")
     read = dump.read(dump.find(tmp_path), "tpu")
     assert (read.device_bytes, read.host_bytes) == (hbm_bytes, 0)
-    held = memory.from_dump(read, Step("step", 1, ()))
+    held = memory.from_dump(read, Step("step", 1, ()), peak.find(read))
     assert min(memory.by_role(held, hbm_bytes).values()) > 0
     assert next(buffer for buffer in held if buffer.role == "outputs").source.rpartition(":")[0].endswith(".py")
     if largest:

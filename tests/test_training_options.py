@@ -100,7 +100,7 @@ def test_gpus_get_8_bit_matmuls(kind, matmul, tmp_path):
 
 
 def test_a_full_expert_drops_the_later_tokens():
-    place, totals = routing.queue(np.array([[[0, 1], [1, 2], [1, 0]]]), 4)
+    place, totals = routing.queue(np.array([[[0, 1], [1, 2], [1, 0]]], np.int32), 4)
     assert (place.tolist(), totals.tolist()) == ([[[0, 0], [1, 0], [2, 1]]], [[2, 3, 1, 0]])
     dropping = on_one_device("mixtral", "capacity_factor=0.75")
     assert abs(dropping[0] - on_one_device("mixtral")[0]) > 1e-4

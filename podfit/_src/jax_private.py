@@ -75,6 +75,26 @@ def compute_on_cpu(platform: str) -> None:
     pjit._run_python_pjit = run_without_mesh  # type: ignore[assignment]
 
 
+def divert_jitted_calls(wanted: Callable[[Any, list[Any], list[Any]], bool], instead: Callable[[Any], Any]) -> None:
+    """A call that is `wanted`, by its function, arguments and shardings, is handed over traced, and does not run."""
+    run_jitted = pjit._run_python_pjit
+
+    def run_or_divert(traced: Any, flat: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        call = traced.params
+        stated = [sharding for sharding, _ in dispatch.get_intermediate_shardings(call["jaxpr"].jaxpr)]
+        if not core.trace_state_clean() or not wanted(
+            function, flat, [*call["in_shardings"], *call["out_shardings"], *stated]
+        ):
+            return run_jitted(traced, flat, function, args, kwargs)
+        types = [pjit.convert_to_metaty(argument) for argument in flat]
+        source = [function.__name__] * ("fun_sourceinfo" in inspect.signature(jax.stages.Traced).parameters)
+        results = instead(jax.stages.Traced(types, call, traced.in_tree, traced.out_tree, traced.consts, *source))
+        leaves, tree = jax.tree.flatten(results)
+        return results, leaves, tree, flat, call["jaxpr"], None, None, []
+
+    pjit._run_python_pjit = run_or_divert  # type: ignore[assignment]
+
+
 def _shards_anything(call: dict[str, Any]) -> bool:
     """If so, running it on one CPU would lose the sharding that a step is later traced with."""
     inner = [sharding for sharding, _ in dispatch.get_intermediate_shardings(call["jaxpr"].jaxpr)]

@@ -11,6 +11,16 @@ from podfit._src.files import read_input
 
 FLAG_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 
+# Whatever else the user's flags ask of a dump, we need this module, as text and with its source lines.
+_DUMP_OPTIONS: dict[str, bool | int | str] = {
+    "xla_dump_hlo_as_text": True,
+    "xla_dump_hlo_module_re": ".*",
+    "xla_dump_max_hlo_modules": -1,
+    "xla_dump_disable_metadata": False,
+    "xla_dump_include_timestamp": False,
+    "xla_enable_dumping": True,
+}
+
 OptionValue = bool | int | float | str
 
 
@@ -55,6 +65,10 @@ def from_environment(environment: Mapping[str, str], platform: str) -> Options:
                 raise PodfitError(f"XLA_FLAGS must hold --name=value flags or name a file. {error}") from None
         options |= parse_flags(text, variable)
     return options
+
+
+def dump_options(folder: Path) -> dict[str, OptionValue]:
+    return {**_DUMP_OPTIONS, "xla_dump_to": str(folder)}
 
 
 def dump_folder(options: Options) -> str | None:

@@ -4,7 +4,7 @@ import dataclasses
 import io
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -99,6 +99,20 @@ class Remark(NamedTuple):
     message: str
 
 
+class Kernel(NamedTuple):
+    """What one call of a Pallas kernel costs."""
+
+    key: str
+    flops: int
+    repeated_flops: int = 0
+    hbm_bytes: int | None = None
+
+
+def kernel_key(operands: Iterable[Sequence[int]], results: Iterable[Sequence[int]]) -> str:
+    """What a traced kernel and its compiled call have in common. Lowering adds and drops small operands."""
+    return str([sorted(tuple(dims) for dims in side if len(dims) > 1) for side in (operands, results)])
+
+
 @dataclasses.dataclass(frozen=True)
 class Step:
     """What is known of one lowered program before it is compiled."""
@@ -111,6 +125,8 @@ class Step:
     fingerprint: str = ""
     remarks: tuple[Remark, ...] = ()
     home: str = ""  # source lines under this folder are the user's own, even in site-packages
+    kernels: tuple[Kernel, ...] = ()
+    dcn_groups: tuple[int, ...] = ()  # the host of GPUs, or the slice, that each of its devices is in
 
     @property
     def unused_bytes(self) -> int:

@@ -11,6 +11,8 @@ Verdict = Literal["fits", "does_not_fit", "compiled", "no_answer"]
 Stage = Literal["arguments", "buffer_assignment", "full"]
 
 FINDING_CODES = (
+    "dcn_in_loop",
+    "involuntary_remat",
     "not_donated",
     "padding",
     "recompiles",
@@ -74,6 +76,8 @@ class Memory(_Record):
     """What all the devices of one host offload to it."""
     host_limit_bytes: int | None = None
     """Applies to `host_total_bytes`."""
+    timeline: list[int] = Field(default_factory=list)
+    """The most bytes in use in each of equal stretches of the schedule. A loop's body is there once."""
 
     @property
     def over_device_limit(self) -> bool:
@@ -82,6 +86,57 @@ class Memory(_Record):
     @property
     def over_host_limit(self) -> bool:
         return self.host_limit_bytes is not None and self.host_total_bytes > self.host_limit_bytes
+
+
+class Collective(_Record):
+    kind: str
+    axes: list[str]
+    """Empty if the dump names no mesh."""
+    link: Literal["ici", "dcn"]
+    devices: int
+    """In one group."""
+    bytes: int
+    """In a step: `bytes_each` times `count`."""
+    count: int
+    """Times a step."""
+    bytes_each: int
+    """The whole array: what an all-gather gives, or what any other kind takes."""
+    in_loop: bool
+    seconds: float | None = None
+    """An estimate for a step, whether or not other work hides it."""
+    name: str
+    source: str | None = None
+
+
+class Cost(_Record):
+    """For one device and one step. Counts are from the compiled program, and all times are estimates."""
+
+    flops: int
+    """Of matmuls, convolutions and kernels, with loop trips counted."""
+    recomputed_flops: int
+    model_flops: int
+    """A built-in model's need on paper. For any other program, `flops` less `recomputed_flops`."""
+    hbm_bytes: int
+    host_bytes: int
+    step_seconds: float | None = None
+    step_seconds_range: tuple[float, float] | None = None
+    seconds_by_cause: dict[str, float] = Field(default_factory=dict)
+    """Adds up to `step_seconds`. Transfers count where nothing hides them."""
+    bound_by: str | None = None
+    tokens_per_second: float | None = None
+    """Over all devices. Built-in models only."""
+    mfu: float | None = None
+    """`model_flops` a second, as a share of the device's bfloat16 peak."""
+    calibrated: bool = False
+    notes: list[str] = Field(default_factory=list)
+
+
+class SplitArray(_Record):
+    name: str
+    shape: str
+    split: str
+    shard_shape: list[int]
+    bytes: int
 
 
 class Finding(_Record):
@@ -119,6 +174,13 @@ class Report(_Record):
     steps: dict[str, int] = Field(default_factory=dict)
     """Each step's total bytes."""
     memory: Memory | None = None
+    collectives: list[Collective] = Field(default_factory=list)
+    """Largest first."""
+    cost: Cost | None = None
+    mesh: dict[str, int] = Field(default_factory=dict)
+    """The axes that are longer than one, as the dump names them."""
+    arrays: list[SplitArray] = Field(default_factory=list)
+    """The largest arguments, and how each is split."""
     findings: list[Finding] = Field(default_factory=list)
     advice: list[str] = Field(default_factory=list)
     """What to try next. Untested: check again."""
@@ -126,6 +188,8 @@ class Report(_Record):
     """What the figures do not cover."""
     notices: list[str] = Field(default_factory=list)
     """Settings that were accepted without changing the step."""
+    maxtext_command: str | None = None
+    """For a built-in model, the command that checks MaxText's own program."""
     options: dict[str, Option] = Field(default_factory=dict)
     versions: dict[str, str] = Field(default_factory=dict)
     cached: bool = False

@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -29,6 +31,7 @@ class Dump:
     live: LiveRanges
     device_bytes: int
     host_bytes: int
+    unoptimized: str = ""  # the module as it reached the compiler, which still names the mesh
 
 
 def find(folder: Path) -> Path | None:
@@ -43,20 +46,21 @@ def find(folder: Path) -> Path | None:
 
 def sizes(stem: Path) -> tuple[int, ...]:
     """Changes for as long as the compiler writes."""
-    return tuple(path.stat().st_size if path.exists() else -1 for path in _paths(stem))
+    return tuple(path.stat().st_size if path.exists() else -1 for path in paths(stem))
 
 
 def read(stem: Path, platform: str) -> Dump:
-    module, assigned, values, ranges, report = _paths(stem)
-    assigned_text = _text(assigned)
+    module, assigned, values, ranges, report = paths(stem)
+    if not (assigned_text := text_of(assigned)):
+        raise UnreadableDump(f"{assigned.name} is missing or empty")
     allocations = assignment.parse_allocations(assigned_text)
     # Newer XLA splits the file in three. The sum, which ends the list of allocations, opens the second part.
-    total = assignment.parse_grand_total(assigned_text) or assignment.parse_grand_total(_text(values, 200))
+    total = assignment.parse_grand_total(assigned_text) or assignment.parse_grand_total(text_of(values, 200))
     if total is None or total != sum(allocation.bytes for allocation in allocations):
         raise UnreadableDump(f"{assigned.name} is cut off: its allocations do not add up to its total")
-    if not (live := assignment.parse_live_ranges(_text(ranges) or assigned_text)):
+    if not (live := assignment.parse_live_ranges(text_of(ranges) or assigned_text)):
         raise UnreadableDump(f"{assigned.name} comes without whole live ranges")
-    if not hlo.is_whole(module_text := _text(module)):
+    if not hlo.is_whole(module_text := text_of(module)):
         raise UnreadableDump(f"{module.name} is missing or cut off")
 
     allocations = [allocation for allocation in allocations if not allocation.is_thread_local]
@@ -64,10 +68,36 @@ def read(stem: Path, platform: str) -> Dump:
     for allocation in allocations:
         by_space[allocation.color] += allocation.bytes
     # The two files should agree. The report has no mark at its end, so it can only raise a figure.
-    for space, reported in assignment.parse_space_totals(_text(report)).items():
+    for space, reported in assignment.parse_space_totals(text_of(report)).items():
         by_space[space] = max(by_space[space], reported)
     in_device = [allocation for allocation in allocations if allocation.color in DEVICE_SPACES[platform]]
-    return Dump(hlo.Module(module_text), in_device, live, *device_and_host_bytes(by_space, platform))
+    totals = device_and_host_bytes(by_space, platform)
+    return Dump(hlo.Module(module_text), in_device, live, *totals, text_of(beside(stem, "before_optimizations.txt")))
+
+
+def totals_alone(stem: Path) -> tuple[int, int] | None:
+    """Device and host bytes from a TPU's memory report, if that is all there is."""
+    _, assigned, _, _, report = paths(stem)
+    if assigned.exists():
+        return None
+    text = text_of(report)
+    if not (by_space := assignment.parse_space_totals(text)):
+        raise UnreadableDump(f"{assigned.name} is missing, and no memory report gives HBM apart from other memories")
+    if 0 not in by_space or not re.search(r"\(100%\)[^\n]*\n\s*\n$", text[-(2**16) :]):
+        raise UnreadableDump(f"{report.name} is cut off")
+    return device_and_host_bytes(by_space, "tpu")
+
+
+def weight(stem: Path) -> float:
+    """For comparing modules: about its memory. One that is cut off may be any size."""
+    _, assigned, values, _, report = paths(stem)
+    stated = assignment.parse_grand_total(text_of(values, 200) or text_of(assigned))
+    return stated or sum(assignment.parse_space_totals(text_of(report)).values()) or math.inf
+
+
+def beside(stem: Path, ending: str) -> Path:
+    """Another of the module's files."""
+    return stem.with_name(re.sub(r"[^.]*(\.\d+\w*_gpu_)?after_optimizations$", "", stem.name) + ending)
 
 
 def device_and_host_bytes(by_space: Mapping[int, int], platform: str) -> tuple[int, int]:
@@ -77,12 +107,12 @@ def device_and_host_bytes(by_space: Mapping[int, int], platform: str) -> tuple[i
     return sum(by_space.get(space, 0) for space in DEVICE_SPACES[platform]), by_space.get(HOST_SPACE, 0)
 
 
-def _paths(stem: Path) -> list[Path]:
+def paths(stem: Path) -> list[Path]:
     return [stem.with_name(stem.name + suffix) for suffix in _SUFFIXES]
 
 
-def _text(path: Path, most: int = -1) -> str:
-    if not path.exists():
+def text_of(path: Path, most: int = -1) -> str:
+    if not path.is_file():
         return ""
     with path.open(encoding="utf-8", errors="replace") as file:
         return file.read(most)

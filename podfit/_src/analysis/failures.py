@@ -39,7 +39,7 @@ def exhausted(message: str) -> Exhausted | None:
             space = "vmem" if re.search(r"space[ =]vmem|\.vmem|scoped vmem", opening) else "hbm"
             if space == "hbm" and re.search(r"space[ =](?!hbm)", opening):
                 return None  # some other memory, such as the host's
-            return Exhausted(space, _bytes(match[1], match[2]), _bytes(match[3], match[4]))
+            return Exhausted(space, size(match[1], match[2]), size(match[3], match[4]))
     return None
 
 
@@ -64,5 +64,5 @@ def cause(log: str) -> str:
     return lines[-1][:500] if lines else ""
 
 
-def _bytes(number: str, unit: str) -> int:
+def size(number: str, unit: str) -> int:
     return round(float(number) * 1024 ** " KMGT".index(unit or " "))

@@ -21,6 +21,14 @@ def find(held: Sequence[Held], step: Step, total_bytes: int) -> list[Finding]:
     return sorted(worthwhile, key=lambda finding: -(finding.gain_bytes or 0))
 
 
+def vmem_overflow(used_bytes: int, limit_bytes: int) -> Finding:
+    message = (
+        f"A kernel needs {format_bytes(used_bytes)} of VMEM and may have {format_bytes(limit_bytes)}. "
+        "Use smaller blocks, or raise xla_tpu_scoped_vmem_limit_kib."
+    )
+    return Finding(code="vmem_overflow", message=message)
+
+
 def _names(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 

@@ -5,12 +5,17 @@ import codecs
 import dataclasses
 import functools
 import itertools
+import math
 import re
 from collections.abc import Iterator
+
+from podfit._src.analysis import shapes
 
 _INSTRUCTION = re.compile(r"\n +(?:ROOT )?%([\w.\-]+) = ")
 _COMPUTATION = re.compile(r"\n(?:ENTRY )?%([\w.\-]+) \(")
 _OPCODE = re.compile(r"[\])}] ([a-z][\w\-]*)\(")
+_INSIDE = re.compile(r"(?:[^()]+|\((?:[^()]+|\([^()]*\))*+\))*+")  # some dumps give operands' shapes, with their tiles
+_OPERAND = re.compile(r"%([\w.\-]+)(?:#(\d+))?")
 _METADATA = re.compile(r'[ ,]metadata=\{((?:[^"}]+|"(?:[^"\\]+|\\.)*+")*+)\}')
 _FIELD = re.compile(r'(\w+)=(?:"((?:[^"\\]+|\\.)*+)"|(\d+))')
 
@@ -21,7 +26,7 @@ class Frame:
     line: int
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Instruction:
     name: str
     shape: str
@@ -31,6 +36,17 @@ class Instruction:
     parameter: int | None
     op_name: str
     frames: tuple[Frame, ...]  # innermost first
+    inside: str  # the text between its parentheses
+    attributes: str  # and after them
+
+    def find(self, pattern: str) -> str | None:
+        """The first group of `pattern` in the attributes."""
+        match = re.search(pattern, self.attributes)
+        return match[1] if match else None
+
+    def numbers(self, name: str) -> list[int]:
+        """An attribute that is a list, in HLO's own form or in a back end's JSON."""
+        return [int(n) for n in re.findall(r"\d+", self.find(rf'{name}"?[=:] ?[\[{{]([^\]}}]*)') or "")]
 
 
 def is_whole(text: str) -> bool:
@@ -47,6 +63,37 @@ class Module:
         self._computations = {name: (start, end) for (name, start), (_, end) in itertools.pairwise(heads)}
         self._header = text[: heads[0][1]]
         self._parsed: dict[str, Instruction | None] = {}
+        self.frames = functools.cache(self._frames_from)
+
+    @property
+    def name(self) -> str:
+        match = re.match(r"HloModule ([^,\s]*)", self._header)
+        return match[1] if match else ""
+
+    @property
+    def devices(self) -> int:
+        counts = re.findall(r"\b(?:num_partitions|replica_count)=(\d+)", self._header.partition("\n")[0])
+        return math.prod(map(int, counts))
+
+    @property
+    def entry(self) -> str:
+        match = _COMPUTATION.match(self._text, max(self._text.rfind("\nENTRY "), 0))
+        return match[1] if match else ""
+
+    def mentions(self, text: str) -> bool:
+        return text in self._text
+
+    def holds(self, computation: str, pattern: re.Pattern[str]) -> bool:
+        """Searches a computation's text, which is quicker than parsing it."""
+        return pattern.search(self._text, *self._computations.get(computation, (0, 0))) is not None
+
+    def operand_shapes(self, instruction: Instruction) -> list[str]:
+        """Newer XLA writes `%name#2` for an element of a tuple."""
+        found = []
+        for name, index in _OPERAND.findall(instruction.inside):
+            shape = operand.shape if (operand := self.instruction(name)) else ""
+            found.append("".join(shapes.elements(shape)[int(index) : int(index) + 1]) if index else shape)
+        return found
 
     @property
     def has_backward_pass(self) -> bool:
@@ -75,26 +122,28 @@ class Module:
         text = self._text[start : self._order[following] if following < len(self._order) else None]
         if not (opcode := _OPCODE.search(text)):
             return None
-        inside = text[opcode.end() : text.find(")", opcode.end())]
+        inside = _INSIDE.match(text, opcode.end())[0]  # type: ignore[index]
         metadata = _METADATA.search(text)
         fields = {key: quoted or number for key, quoted, number in _FIELD.findall(metadata[1] if metadata else "")}
         calls = re.search(r"\bcalls=%([\w.\-]+)", text)
         if "source_file" in fields:
             frames: tuple[Frame, ...] = (Frame(_unescape(fields["source_file"]), int(fields.get("source_line") or 0)),)
         else:
-            frames = self._frames(int(fields.get("stack_frame_id") or 0))
+            frames = self.frames(int(fields.get("stack_frame_id") or 0))
         return Instruction(
             name=name,
             shape=text[: opcode.start() + 1],
             opcode=opcode[1],
-            operands=tuple(re.findall(r"%([\w.\-]+)", inside)),
+            operands=tuple(name for name, _ in _OPERAND.findall(inside)),
             calls=calls[1] if calls else None,
-            parameter=int(inside) if opcode[1] == "parameter" else None,
+            parameter=int(inside) if opcode[1] == "parameter" and inside.isdecimal() else None,
             op_name=_unescape(fields.get("op_name", "")),
             frames=frames,
+            inside=inside,
+            attributes=text[opcode.end() + len(inside) :].partition("\n}\n")[0],
         )
 
-    def _frames(self, frame_id: int) -> tuple[Frame, ...]:
+    def _frames_from(self, frame_id: int) -> tuple[Frame, ...]:
         frames = []
         while frame_id in self._stack:
             frame, parent = self._stack[frame_id]

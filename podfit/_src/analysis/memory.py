@@ -32,9 +32,9 @@ class Held:
         return min(self.shape.unpadded_bytes, self.bytes) if self.shape else self.bytes
 
 
-def from_dump(dump: Dump, step: Step) -> list[Held]:
+def from_dump(dump: Dump, step: Step, fullest: peak.Peak) -> list[Held]:
     arguments = list(_arguments(dump, step))
-    held = [*arguments, *_results_and_constants(dump, step), *_temporaries(dump, step, arguments)]
+    held = [*arguments, *_results_and_constants(dump, step), *_temporaries(dump, step, arguments, fullest)]
     return sorted(held, key=lambda buffer: -buffer.bytes)
 
 
@@ -54,11 +54,11 @@ def from_arguments(step: Step) -> list[Held]:
     return sorted(held, key=lambda buffer: -buffer.bytes)
 
 
-def by_role(held: Iterable[Held], total_bytes: int) -> dict[str, int]:
+def by_role(held: Iterable[Held], total_bytes: int, rest: str = roles.FRAGMENTATION) -> dict[str, int]:
     totals: collections.Counter[str] = collections.Counter()
     for buffer in held:
         totals[buffer.role] += buffer.bytes
-    totals[roles.FRAGMENTATION] = total_bytes - totals.total()
+    totals[rest] = total_bytes - totals.total()
     return {role: count for role, count in totals.most_common() if count}
 
 
@@ -114,12 +114,11 @@ def _results_and_constants(dump: Dump, step: Step) -> Iterator[Held]:
             yield _held(value, allocation.bytes, role, origins.producer(dump.module, value), step)
 
 
-def _temporaries(dump: Dump, step: Step, arguments: list[Held]) -> Iterator[Held]:
-    time, places = peak.at_peak(dump)
+def _temporaries(dump: Dump, step: Step, arguments: list[Held], fullest: peak.Peak) -> Iterator[Held]:
     weights = _weight_shapes(arguments)
     differentiated = dump.module.has_backward_pass
-    for place in places:
-        tenant, producer = _describe(dump, place, time)
+    for place in fullest.places:
+        tenant, producer = _describe(dump, place, fullest.time)
         shape = shapes.parse(tenant.value.shape)
         like_parameter = shape is not None and _outline(shape.dims) in weights
         role = roles.GRADIENTS if like_parameter and differentiated else roles.TEMPORARIES

@@ -1,10 +1,11 @@
 """From a compiled buffer back to the user's operation and source line."""
 
+import functools
 import re
 from pathlib import Path
 
 from podfit._src.analysis.assignment import Value
-from podfit._src.analysis.hlo import Instruction, Module
+from podfit._src.analysis.hlo import Frame, Instruction, Module
 
 _PASSES_ON = ("copy", "bitcast", "get-tuple-element", "copy-start", "copy-done", "transpose", "all-gather-start")
 _CARRIES = ("parameter", "while", "tuple", "conditional", "call", "opt-barrier")
@@ -12,6 +13,7 @@ _STACKING = ("broadcast_in_dim", "layout_constraint", "dynamic_update_slice", "r
 _STRUCTURE = re.compile(
     r"while|body|cond|closed_call|eval_jaxpr|checkpoint|rematted_computation|remat\d?|shard_map|main|branch_\d+_fun|"
 )
+_FRAMEWORK = re.compile(r"-packages/(?:jax|flax|optax|equinox|haliax|haiku|qwix|aqt)/|/lib/python3[\d.]*/\w+\.py$|^<")
 _PODFIT = str(Path(__file__).parents[1])
 
 
@@ -26,7 +28,7 @@ def producer(module: Module, value: Value) -> Instruction | None:
             result = module.instruction(body[-1].operands[int(value.index)])
             if result and result.frames:
                 return result
-    return _described(module, instruction, steps=4) or instruction
+    return described(module, instruction)
 
 
 def _described(module: Module, instruction: Instruction | None, steps: int) -> Instruction | None:
@@ -65,6 +67,10 @@ def stacked_value(module: Module, value: Value) -> Instruction | None:
     return update
 
 
+def described(module: Module, instruction: Instruction) -> Instruction:
+    return _described(module, instruction, steps=4) or instruction
+
+
 def op_name(module: Module, instruction: Instruction) -> str:
     return (_described(module, instruction, steps=2) or instruction).op_name
 
@@ -93,10 +99,20 @@ def label(instruction: Instruction) -> str:
 
 
 def source(instruction: Instruction, home: str) -> str | None:
-    """The innermost line that the user wrote, or else the innermost line."""
-    frames = [frame for frame in instruction.frames if frame.line]
-    frame = next((frame for frame in frames if is_own_file(frame.file, home)), frames[0] if frames else None)
+    return source_among(instruction.frames, home)
+
+
+@functools.lru_cache(maxsize=4096)
+def source_among(frames: tuple[Frame, ...], home: str) -> str | None:
+    """The innermost line that the user wrote, or else the innermost that is not a framework's."""
+    lines = [frame for frame in frames if frame.line]
+    frame = min(lines, key=lambda it: (not is_own_file(it.file, home), bool(_FRAMEWORK.search(it.file))), default=None)
     return f"{frame.file}:{frame.line}" if frame else None
+
+
+def short(source: str | None) -> str:
+    """Without the folders that say only where a package is installed."""
+    return re.sub(r".*/(?:site|dist)-packages/|.*/podfit/_src/", "", source or "")
 
 
 def is_own_file(file: str, home: str) -> bool:

@@ -11,6 +11,8 @@ import itertools
 from podfit._src.analysis.assignment import Value
 from podfit._src.analysis.dump import Dump
 
+_TIMELINE_POINTS = 400
+
 
 @dataclasses.dataclass(frozen=True)
 class Tenant:
@@ -29,8 +31,23 @@ class Place:
     tenants: list[Tenant]
 
 
-def at_peak(dump: Dump) -> tuple[int, list[Place]]:
-    """The time of the peak, and the places in use then. They do not overlap."""
+@dataclasses.dataclass(frozen=True)
+class Peak:
+    time: int
+    places: list[Place]  # those in use then, which do not overlap
+    used: dict[int, int]  # the bytes in use from each time on
+
+    def timeline(self, total_bytes: int, length: int) -> list[int]:
+        """What is not a temporary is there all along, so the highest point is the total."""
+        count, floor = min(length, _TIMELINE_POINTS), total_bytes - self.used.get(self.time, 0)
+        highest, now = [0] * count, 0
+        for time in range(length):
+            now = self.used.get(time, now)
+            highest[time * count // length] = max(highest[time * count // length], floor + now)
+        return highest
+
+
+def find(dump: Dump) -> Peak:
     places = _places(dump)
     changes: dict[int, int] = collections.Counter()
     for place in places:
@@ -49,7 +66,7 @@ def at_peak(dump: Dump) -> tuple[int, list[Place]]:
         free = not live or live[-1].allocation != place.allocation or live[-1].offset + live[-1].bytes <= place.offset
         if free and any(tenant.start <= peak <= tenant.end for tenant in place.tenants):
             live.append(place)
-    return peak, live
+    return Peak(peak, live, used)
 
 
 def _places(dump: Dump) -> list[Place]:

@@ -15,6 +15,7 @@ INPUTS = "inputs"
 OUTPUTS = "outputs"
 CONSTANTS = "constants"
 FRAGMENTATION = "fragmentation"
+UNATTRIBUTED = "unattributed"  # a log or a bare memory report says no more
 
 STATE = (PARAMETERS, OPTIMIZER_STATE)
 

@@ -14,14 +14,19 @@ class Shape:
     dims: tuple[int, ...]
     minor_to_major: tuple[int, ...] = ()
     tile: tuple[int, ...] = ()
+    on_host: bool = False
 
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.dims))}]"
 
     @property
-    def unpadded_bytes(self) -> int:
+    def item_bytes(self) -> float:
         width = re.match(r"[a-z]+(\d+)", self.dtype)
-        return math.ceil(math.prod(self.dims) * (int(width[1]) if width else 8) / 8)
+        return int(width[1]) / 8 if width else 1
+
+    @property
+    def unpadded_bytes(self) -> int:
+        return math.ceil(math.prod(self.dims) * self.item_bytes)
 
     def worst_padding(self) -> tuple[int, int] | None:
         """The dimension that tiling stretches most, and the length that it is stretched to."""
@@ -39,7 +44,31 @@ def parse(text: str) -> Shape | None:
     if not (match := _ARRAY.match(text)):
         return None
     tile = re.search(r"T\(([\d,]+)\)", match[4] or "")
-    return Shape(match[1], _numbers(match[2]), _numbers(match[3] or ""), _numbers(tile[1] if tile else ""))
+    layout = _numbers(match[3] or ""), _numbers(tile[1] if tile else "")
+    return Shape(match[1], _numbers(match[2]), *layout, on_host=is_on_host(match[0]))
+
+
+def is_on_host(text: str) -> bool:
+    return "S(5)" in text
+
+
+@functools.lru_cache(maxsize=4096)
+def size(text: str) -> int:
+    return sum(shape.unpadded_bytes for shape in arrays_in(text))
+
+
+@functools.lru_cache(maxsize=256)
+def elements(text: str) -> list[str]:
+    """A tuple's own elements, or the array itself."""
+    if not text.startswith("("):
+        return [text]
+    found, depth, start = [], 0, 1
+    for match in re.finditer(r"[(\[{]|[)\]}]|, ", text):
+        depth += 1 if match[0] in "([{" else -1 if match[0] != ", " else 0
+        if depth == 0 or (depth == 1 and match[0] == ", "):
+            found.append(re.sub(r"^/\*.*?\*/", "", text[start : match.start()]))
+            start = match.end()
+    return found
 
 
 def arrays_in(text: str) -> list[Shape]:

@@ -1,4 +1,4 @@
-"""A worker process and its scratch folder, neither of which outlives us."""
+"""A child process and its scratch folder, neither of which outlives us."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -22,10 +22,27 @@ _START = "import runpy, sys; sys.path.append(sys.argv.pop()); runpy.run_module('
 
 
 @dataclasses.dataclass
-class Child:
+class Process:
     process: subprocess.Popen[bytes]
-    connection: Connection
     folder: Path
+
+    def status(self) -> int | None:
+        return self.process.poll()
+
+    def log(self) -> str:
+        with (self.folder / "log").open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
+            return file.read().decode(errors="replace")
+
+    def stop(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
+@dataclasses.dataclass
+class Child(Process):
+    connection: Connection
 
     def next_event(self, wait_seconds: float) -> protocol.Event | None:
         """Raises EOFError once the worker has ended and everything that it said is read."""
@@ -38,11 +55,6 @@ class Child:
         if ended:  # a process that it forked still holds the pipe
             raise EOFError
         return None
-
-    def log(self) -> str:
-        with (self.folder / "log").open("rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
-            return file.read().decode(errors="replace")
 
     def obituary(self) -> str:
         """Why the worker ended before it had answered."""
@@ -57,14 +69,33 @@ class Child:
             how = f"ended early with status {status}"
         return f"The compiler's process {how}." + (f" Its log says: {cause}" if cause else "")
 
-    def stop(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
+
+@dataclasses.dataclass
+class Scratch:
+    folder: Path
+    _janitor: subprocess.Popen[bytes]
+    _stack: contextlib.ExitStack
+
+    def start(self, command: Sequence[str | Path], variables: Mapping[str, str], *descriptors: int) -> Process:
+        with (self.folder / "log").open("wb") as log:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=descriptors,
+                env={**os.environ, **_heard_warnings(), **variables},
+                start_new_session=True,  # Ctrl-C reaches us alone, and one signal ends all that it starts
+            )
+        started = Process(process, self.folder)
+        self._stack.callback(started.stop)
+        assert self._janitor.stdin
+        self._janitor.stdin.write(f"{process.pid}\n".encode())
+        return started
 
 
 @contextlib.contextmanager
-def spawn(job: protocol.Job | protocol.DescribeAttached) -> Iterator[Child]:
+def scratch() -> Iterator[Scratch]:
     with contextlib.ExitStack() as stack:
         folder = Path(tempfile.mkdtemp(prefix="podfit-"))
         janitor = stack.enter_context(
@@ -79,25 +110,26 @@ def spawn(job: protocol.Job | protocol.DescribeAttached) -> Iterator[Child]:
         )
         stack.callback(janitor.kill)
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        ours, theirs = multiprocessing.Pipe()
-        stack.enter_context(ours)
-        with theirs, (folder / "log").open("wb") as log:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _START, str(theirs.fileno()), folder, Path(__file__).parents[3]],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | _environment(job, folder),
-                start_new_session=True,  # Ctrl-C reaches us alone, and one signal ends all that it starts
-            )
-        child = Child(process, ours, folder)
-        stack.callback(child.stop)
-        assert janitor.stdin
-        janitor.stdin.write(f"{process.pid}\n".encode())
+        yield Scratch(folder, janitor, stack)
+
+
+@contextlib.contextmanager
+def spawn(job: protocol.Job | protocol.DescribeAttached) -> Iterator[Child]:
+    ours, theirs = multiprocessing.Pipe()
+    with ours, theirs, scratch() as place:
+        command = [sys.executable, "-P", "-u", "-c", _START, str(theirs.fileno())]
+        started = place.start(
+            [*command, place.folder, Path(__file__).parents[3]], _environment(job, place.folder), theirs.fileno()
+        )
+        theirs.close()
         with contextlib.suppress(OSError):  # if it is dead already, the first read says so
             ours.send(job)
-        yield child
+        yield Child(started.process, place.folder, ours)
+
+
+def _heard_warnings() -> dict[str, str]:
+    """Some findings are only in the compiler's warnings."""
+    return {"TF_CPP_MIN_LOG_LEVEL": "1"} if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") > "1" else {}
 
 
 def ask(job: protocol.Job, timeout_seconds: float, log: Callable[[str], None]) -> protocol.Event:

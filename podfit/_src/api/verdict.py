@@ -4,9 +4,10 @@ import dataclasses
 from typing import Any, Literal
 
 from podfit._src import versions
-from podfit._src.analysis import failures, findings, memory, sorts
+from podfit._src.analysis import failures, findings, memory, peak, roles, sorts
 from podfit._src.analysis.dump import Dump
-from podfit._src.api import advice
+from podfit._src.api import advice, maxtext, outlook
+from podfit._src.api.outlook import Outlook
 from podfit._src.api.request import Request
 from podfit._src.program import Program, Remark, Step
 from podfit._src.report import Finding, Memory, ModelInfo, Option, Report, Stage, TargetInfo, Verdict
@@ -15,6 +16,7 @@ from podfit._src.sizes import format_bytes
 from podfit._src.targets import limits
 from podfit._src.worker.protocol import Lowered
 
+ENDED_EARLY = "The compile was ended early, so this speaks for device memory only."
 _AGREEMENT = 1.001  # between the dump's total and the executable's
 
 
@@ -25,6 +27,7 @@ class Outcome:
     step: Step
     memory: Memory | None = None
     findings: list[Finding] = dataclasses.field(default_factory=list)
+    outlook: Outlook | None = None
     uncounted_bytes: int = 0
     compiled: bool = False
     executable_bytes: int | None = None
@@ -57,10 +60,19 @@ class Evidence:
             request.target, lowered.environment, request.settings.memory_limit, lowered.libtpu_limit_bytes
         )
 
-    def add_dump(self, outcome: Outcome, dump: Dump) -> None:
-        self._add(outcome, memory.from_dump(dump, outcome.step), dump.device_bytes, dump.host_bytes, "compiler")
+    def add_dump(self, outcome: Outcome, dump: Dump, log: str) -> None:
+        fullest = peak.find(dump)
+        held = memory.from_dump(dump, outcome.step, fullest)
+        timeline = fullest.timeline(dump.device_bytes, len(dump.live.schedule))
+        self._add(outcome, held, dump.device_bytes, dump.host_bytes, "compiler", timeline=timeline)
+        # A built-in model's initialisation is only there to be measured.
+        if isinstance(self.request.source, Program) or outcome is self.outcomes[0]:
+            outcome.outlook = outlook.of(self.request, outcome.step, dump, log)
         if self.request.target.card:
             outcome.uncounted_bytes = sorts.uncounted_bytes(dump.module)
+
+    def add_totals(self, outcome: Outcome, device_bytes: int, host_bytes: int) -> None:
+        self._add(outcome, [], device_bytes, host_bytes, "compiler", by_role={roles.UNATTRIBUTED: device_bytes})
 
     def add_arguments(self, outcome: Outcome, at_least: int = 0) -> None:
         """Count the arguments, for want of a dump. The compiler may have refused with a figure, `at_least`."""
@@ -81,6 +93,7 @@ class Evidence:
         total: int,
         on_host: int,
         origin: Literal["compiler", "shapes", "compiler_error"],
+        **more: Any,
     ) -> None:
         outcome.findings = findings.find(held, outcome.step, total)
         outcome.memory = Memory(
@@ -93,7 +106,7 @@ class Evidence:
             host_bytes=on_host,
             host_total_bytes=on_host * min(self.request.target.host_devices, outcome.step.devices),
             host_limit_bytes=self.request.settings.host_memory_limit,
-        )
+        ).model_copy(update=more)
 
     def report(self, ended_by: str | None = None) -> Report:
         """The answer as things stand. `ended_by` says why nothing more will come, if that was not our choice."""
@@ -104,7 +117,7 @@ class Evidence:
             finished = verdict in ("fits", "compiled") and all(outcome.compiled for outcome in self.outcomes)
             stage = "arguments" if worst.memory.origin == "shapes" else "full" if finished else "buffer_assignment"
         options, counted = self.lowered.options[worst.step.name], worst.executable_bytes if stage == "full" else None
-        report = _report(
+        report = report_for(
             self.request,
             verdict=verdict,
             stage=stage,
@@ -115,13 +128,14 @@ class Evidence:
             findings=self._findings(worst),
             notes=self._notes(worst, stage, verdict),
             options=Option.of(options),
+            **(seen.fields if (seen := worst.outlook or self.outcomes[0].outlook) else {}),
         )
         return report.model_copy(update={"advice": advice.next_steps(self.request, report)})
 
     def _decide(self, worst: Outcome, ended_by: str | None) -> tuple[Verdict, str | None]:
         if worst.too_large:
             if worst.exhausted("hbm"):
-                return "does_not_fit", f"The compiler ran out of HBM: {_gist(worst.failure or '')}"
+                return "does_not_fit", f"The compiler ran out of HBM: {gist(worst.failure or '')}"
             assert worst.memory
             if worst.memory.over_device_limit:
                 return "does_not_fit", None
@@ -129,7 +143,7 @@ class Evidence:
         for outcome in self.outcomes:
             if doubt := outcome.failure or ended_by or self._doubt(outcome):
                 named = len(self.outcomes) > 1 and doubt != ended_by
-                return "no_answer", f"{outcome.step.name}: {_gist(doubt)}" if named else _gist(doubt)
+                return "no_answer", f"{outcome.step.name}: {gist(doubt)}" if named else gist(doubt)
         return ("compiled" if self.limit.bytes is None else "fits"), None
 
     def _doubt(self, outcome: Outcome) -> str | None:
@@ -158,13 +172,12 @@ class Evidence:
             prefix = f"{outcome.step.name}: " if several else ""
             if several or outcome is worst:
                 found += [f.model_copy(update={"message": prefix + f.message}) for f in outcome.findings]
+            found += [
+                f.model_copy(update={"message": prefix + f.message}) for f in (outcome.outlook or Outlook()).findings
+            ]
             found += [Finding(code=code, message=prefix + message) for code, message in outcome.remarks]
             if vmem := outcome.exhausted("vmem"):
-                message = (
-                    f"A kernel needs {format_bytes(vmem.used_bytes)} of VMEM and may have "
-                    f"{format_bytes(vmem.limit_bytes)}. Use smaller blocks, or raise xla_tpu_scoped_vmem_limit_kib."
-                )
-                found.append(Finding(code="vmem_overflow", message=message))
+                found.append(findings.vmem_overflow(vmem.used_bytes, vmem.limit_bytes))
         if worst.step.devices < target.devices:
             message = (
                 f"{worst.step.name} runs on {worst.step.devices} of the {target.devices} devices. Shard it over all."
@@ -179,7 +192,7 @@ class Evidence:
         if stage == "arguments":
             notes.append("Lowered, not compiled: only the arguments are counted, so the step needs more.")
         elif stage == "buffer_assignment" and verdict in ("fits", "compiled"):
-            notes.append("The compile was ended early, so this speaks for device memory only.")
+            notes.append(ENDED_EARLY)
         if card and self.limit.bytes:
             rest = format_bytes(card.memory_bytes - self.limit.bytes)
             notes.append(
@@ -189,6 +202,7 @@ class Evidence:
             notes.append("Not counted: NCCL's buffers and the CUDA context, which lie outside JAX's allocator.")
         elif self.request.target.platform == "cpu" and any(argument.on_host for argument in worst.step.arguments):
             notes.append("A CPU has one memory, so arguments on the host are in the total.")
+        notes += (worst.outlook or Outlook()).notes
         if worst.uncounted_bytes:
             notes.append(
                 "A large sort is compiled without the radix sort that a real GPU may use, "
@@ -200,14 +214,15 @@ class Evidence:
 def unanswered(request: Request, reason: str) -> Report:
     """For a worker that did not get as far as lowering."""
     options = Option.of(request.flags | request.options)
-    return _report(request, verdict="no_answer", reason=_gist(reason), options=options)
+    return report_for(request, verdict="no_answer", reason=gist(reason), options=options)
 
 
-def _report(request: Request, **fields: Any) -> Report:
+def report_for(request: Request, **fields: Any) -> Report:
     target, source = request.target, request.source
     if isinstance(source, Program):
         fields["program"] = source.label
     else:
+        fields["maxtext_command"] = maxtext.explain_command(source, target)
         fields["model"] = ModelInfo(
             name=source.settings.model_name,
             parameters=weights.count(source.model),
@@ -226,6 +241,6 @@ def _report(request: Request, **fields: Any) -> Report:
     return Report(target=described, versions=versions.compiler_versions(target.platform), **fields)
 
 
-def _gist(message: str) -> str:
+def gist(message: str) -> str:
     """A compiler's error opens with its point, and can go on for pages."""
     return message.strip().split("\n\n")[0][:1000].strip()

@@ -127,7 +127,7 @@ class Watch:
             problem = "it wrote no memory report"
             if stem and (written or last_chance or self._has_settled(index, stem)):
                 try:
-                    self._evidence.add_dump(outcome, dump.read(stem, self._request.target.platform))
+                    self._evidence.add_dump(outcome, dump.read(stem, self._request.target.platform), self._child.log())
                     continue
                 except dump.UnreadableDump as error:
                     problem = str(error)

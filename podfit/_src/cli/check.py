@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from podfit._src.cli import json_output, question
+from podfit._src.cli import json_output, page, question
 from podfit._src.errors import Faults
 
 
@@ -25,6 +25,7 @@ def check(
         list[str] | None, typer.Option(metavar="CODE", help="Exit 1 on a finding, such as not_donated.")
     ] = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the result cache.")] = False,
+    html: page.HtmlPath = None,
     timeout: question.Timeout = None,
     json: json_output.JsonPath = None,
     verbose: question.Verbose = False,
@@ -51,5 +52,6 @@ def check(
     with display:
         report = answer.answer(request, answer.Manner(early, not no_cache, seconds, display))
     display.result(report, gate.objections(report))
+    page.write(html, report, display)
     json_output.write(json, report.model_dump(mode="json"))
     raise typer.Exit(gate.status(report))

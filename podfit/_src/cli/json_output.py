@@ -14,9 +14,9 @@ JsonPath = Annotated[
 ]
 
 
-def refuse_overwriting(destination: str | None, artifact: str) -> None:
-    if destination and Path(destination).resolve() == Path(artifact).resolve():
-        raise PodfitError(f"--json {destination} would overwrite the artifact. Give another path.")
+def refuse_overwriting(destination: str | None, kept: str) -> None:
+    if destination and Path(destination).resolve() == Path(kept).resolve():
+        raise PodfitError(f"The output {destination} would overwrite {kept}. Give another path.")
 
 
 def write(destination: str | None, content: dict[str, Any]) -> None:

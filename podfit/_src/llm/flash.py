@@ -29,6 +29,7 @@ def forward(mask: Mask, inputs: Inputs, *, interpret: bool) -> Result:
         _forward_kernel,
         grid.heads,
         matmuls=(1, 1),
+        repeated=(0, 0),
         in_specs=[grid.block_of(query), grid.its_kv_head(key), grid.its_kv_head(value), *[grid.segments] * 2],
         out_specs=[grid.block_of(context), grid.block_of_rows],
         out_shape=[context, jax.ShapeDtypeStruct((grid.batch, grid.heads, grid.length), jnp.float32)],
@@ -44,6 +45,7 @@ def backward(mask: Mask, inputs: Inputs, result: Result, d_context: jax.Array, *
         _d_query_kernel,
         grid.heads,
         matmuls=(2, 1),
+        repeated=(1, 1),
         in_specs=[
             *map(grid.block_of, by_head),
             *[grid.block_of_rows] * 2,
@@ -61,6 +63,7 @@ def backward(mask: Mask, inputs: Inputs, result: Result, d_context: jax.Array, *
         _d_key_value_kernel,
         key.shape[2],
         matmuls=(2, 2),
+        repeated=(1, 0),
         in_specs=[
             *map(grid.its_group, by_head),
             *[grid.its_group_rows] * 2,
@@ -100,7 +103,14 @@ class _Grid:
     def its_group(self, heads: jax.Array) -> pl.BlockSpec:
         return pl.BlockSpec((None, self.length, None, self.group, heads.shape[3]), lambda i, b, h: (b, 0, h, 0, 0))
 
-    def call(self, kernel: Callable[..., None], heads: int, matmuls: tuple[int, int], **shapes: Any) -> Any:
+    def call(
+        self,
+        kernel: Callable[..., None],
+        heads: int,
+        matmuls: tuple[int, int],
+        repeated: tuple[int, int],
+        **shapes: Any,
+    ) -> Any:
         """`matmuls` counts those over a key's width and those over a value's, for each pair of blocks."""
         query, key, value = self._inputs[:3]
         scores = self.batch * self.heads * self._blocks.pairs() * self.block**2
@@ -111,6 +121,8 @@ class _Grid:
             grid=(self._blocks.total, self.batch, heads),
             compiler_params=triton.CompilerParams(num_warps=4, num_stages=2),
             cost_estimate=pl.CostEstimate(flops=flops, transcendentals=scores, bytes_accessed=moved),
+            # Both backward kernels make the scores again, and the first also repeats a product of the second.
+            metadata={"repeated_flops": str(2 * scores * (repeated[0] * key.shape[3] + repeated[1] * value.shape[3]))},
             interpret=self._interpret,
             name=f"flash{kernel.__name__.removesuffix('_kernel')}",
             **shapes,

@@ -111,9 +111,18 @@ def initial_state(layout: Layout, seed: int, given: Mapping[str, jax.Array] | No
         return given[path] if given and path in given else _first(layout, by_path[path], like, seed, order.index(path))
 
     params = jax.tree.map_with_path(first, abstract.params)
-    step, opt_state = jax.tree.map(_zeros, (abstract.step, abstract.opt_state))
+    step, opt_state = _zeros(abstract.step), _first_optimizer_state(layout.plan, abstract)
     rng = np.random.default_rng(seed).integers(2**32, size=abstract.rng.shape)
     return State(step, from_host(rng, abstract.rng), params, opt_state)
+
+
+def _first_optimizer_state(plan: Plan, abstract: State) -> Any:
+    """Moments start at zero. Muon also holds constants, which it gives for weights of any size."""
+    if plan.settings.opt_type != "muon":
+        return jax.tree.map(_zeros, abstract.opt_state)
+    small = jax.tree.map(lambda like: np.zeros((1,) * like.ndim, like.dtype), trained.part(plan, abstract.params))
+    first = jax.device_get(optimizer.transformation(plan, optimizer.Hyperparameters.of(plan.settings), 0.0).init(small))
+    return jax.tree.map(lambda it, like: from_host(it, like) if np.any(it) else _zeros(like), first, abstract.opt_state)
 
 
 def from_host(values: Any, like: jax.ShapeDtypeStruct) -> jax.Array:

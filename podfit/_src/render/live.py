@@ -35,7 +35,7 @@ def console(*, stderr: bool = False) -> Console:
 def show(screen: Console, content: RenderableType) -> None:
     """Print without the spaces that tables pad their lines with, which would end up in logs and pastes."""
     with screen.capture() as captured:
-        screen.print(content)
+        screen.print(content, crop=False)
     write(screen, re.sub(r"(?m) +$", "", captured.get()))
 
 

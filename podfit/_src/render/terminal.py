@@ -1,19 +1,23 @@
 """A report on one screen. Names come from users' programs, so all text goes in as `Text`, never as markup."""
 
 import collections
+import dataclasses
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from podfit._src.report import Finding, Memory, Report
+from podfit._src.analysis import origins
+from podfit._src.render import costs
+from podfit._src.report import Collective, Finding, Memory, Report
 from podfit._src.sizes import format_bytes
 
 _BUFFER_ROWS = 6
+_COLLECTIVE_ROWS = 4
 _BAR_WIDTH = 24
 _HEADLINES = {
     "fits": ("FITS", "bold green"),
@@ -35,7 +39,9 @@ def headline(report: Report, *, pending: bool = False) -> Text:
     if memory := report.memory:
         bound = "" if memory.origin == "compiler" else "at least "
         line.append(f"  {bound}{format_bytes(memory.total_bytes)}", "bold")
-        if memory.limit_bytes is None:
+        if memory.limit_bytes is None and report.verdict == "does_not_fit":
+            line.append(" a device")
+        elif memory.limit_bytes is None:
             line.append(" a device; no limit is known (set memory_limit=)")
         else:
             spare = memory.limit_bytes - memory.total_bytes
@@ -51,14 +57,34 @@ def screen(report: Report, *, pending: bool = False) -> RenderableType:
     parts: list[RenderableType] = [headline(report, pending=pending), _facts(report, pending)]
     if report.memory:
         title = "Arguments" if report.stage == "arguments" else "Memory at the peak"
-        parts += [*section(title, _roles(report.memory)), *section("Largest buffers", _buffers(report.memory))]
+        parts += [*section(title, _roles(report.memory))]
+        parts += section("Largest buffers", _buffers(report.memory)) if report.memory.buffers else []
+    if report.cost:
+        parts += section("Step", labelled(costs.rows(report.cost), "dim"))
+    if report.collectives:
+        parts += section(costs.collectives_title(report.collectives), _collectives(report.collectives))
     parts += finding_section(report.findings)
     if report.advice:
         parts += section("Try next", labelled(("-", step) for step in report.advice))
     notes = [note for note in report.notes if not (pending and "ended early" in note)]
-    if notes:
+    if notes := notes + (report.cost.notes if report.cost else []):
         parts += [Text(), *(plain(note, "dim") for note in notes)]
+    if report.maxtext_command:
+        parts += [
+            Text("To check MaxText's own program:", "dim"),
+            _Unbroken(plain(f"  {report.maxtext_command}", "dim")),
+        ]
     return Group(*parts)
+
+
+@dataclasses.dataclass
+class _Unbroken:
+    """One line however long, so that it can be copied."""
+
+    text: Text
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield from self.text.render(console, end="\n")
 
 
 def section(title: str, body: RenderableType) -> list[RenderableType]:
@@ -77,10 +103,10 @@ def labelled(rows: Iterable[tuple[str, str]], style: str = "yellow") -> Table:
 
 
 def _facts(report: Report, pending: bool) -> RenderableType:
-    return Padding(labelled(_fact_rows(report, pending), "dim"), (0, 0, 0, 2), expand=False)
+    return Padding(labelled(fact_rows(report, pending), "dim"), (0, 0, 0, 2), expand=False)
 
 
-def _fact_rows(report: Report, pending: bool) -> Iterator[tuple[str, str]]:
+def fact_rows(report: Report, pending: bool) -> Iterator[tuple[str, str]]:
     target, memory = report.target, report.memory
     if model := report.model:
         yield (
@@ -93,7 +119,7 @@ def _fact_rows(report: Report, pending: bool) -> Iterator[tuple[str, str]]:
     else:
         yield "program", report.program or ""
     slices = f" in {target.slices} slices" if target.slices > 1 else ""
-    mesh = "".join(f", {axis}={size}" for axis, size in report.model.mesh.items()) if report.model else ""
+    mesh = "".join(f", {axis}={size}" for axis, size in (report.model or report).mesh.items())
     yield "target", f"{target.name}: {target.devices} × {target.device_kind}{slices}{mesh}"
     if memory and memory.limit_origin:
         yield "limit", memory.limit_origin
@@ -108,6 +134,8 @@ def _fact_rows(report: Report, pending: bool) -> Iterator[tuple[str, str]]:
             f"{format_bytes(memory.host_bytes)} offloaded a device, "
             f"{format_bytes(memory.host_total_bytes)} a host{limit}",
         )
+    if not model and len(report.steps) == 1 and (report.step or "") not in (report.program or ""):
+        yield "module", report.step or ""
     if len(report.steps) > 1:
         rows = [
             f"{name} {format_bytes(size)}{' (shown)' * (name == report.step)}" for name, size in report.steps.items()
@@ -124,7 +152,10 @@ def _fact_rows(report: Report, pending: bool) -> Iterator[tuple[str, str]]:
         if name == "jax" or "plugin" in name or "tpu" in name
     )
     done = "; compiled, not run" if report.stage == "full" and not pending else ""
-    yield "compiler", versions + done + ("; from the result cache" if report.cached else "")
+    yield (
+        "compiler",
+        (versions or "the dump or log does not say") + done + ("; from the result cache" if report.cached else ""),
+    )
 
 
 def _roles(memory: Memory) -> Table:
@@ -148,10 +179,21 @@ def _buffers(memory: Memory) -> Table:
         :_BUFFER_ROWS
     ]:
         amount = format_bytes(size) if count == 1 else f"{count} × {format_bytes(size)}"
-        table.add_row(amount, plain(name), plain(shape, "cyan"), *[plain(_short(source), "dim")] if source else [])
+        table.add_row(
+            amount, plain(name), plain(shape, "cyan"), *[plain(short_source(source), "dim")] if source else []
+        )
     return table
 
 
-def _short(source: str) -> str:
-    source = re.sub(r".*/(?:site|dist)-packages/|.*/(?=podfit/_src/)", "", source)
-    return source.removeprefix(f"{Path.cwd()}/").replace("podfit/_src/", "")
+def _collectives(collectives: list[Collective]) -> Table:
+    table = Table.grid(
+        Column(justify="right", no_wrap=True), *[Column(overflow="fold") for _ in range(3)], padding=(0, 2)
+    )
+    for kind, over, size, count, source in costs.by_kind(collectives)[:_COLLECTIVE_ROWS]:
+        where = plain(short_source(source), "dim") if source else ""
+        table.add_row(format_bytes(size), f"{count} × {kind}", plain(over, "cyan"), where)
+    return table
+
+
+def short_source(source: str) -> str:
+    return origins.short(source).removeprefix(f"{Path.cwd()}/")

@@ -17,6 +17,7 @@ from podfit._src.backends import fingerprints, loading, xla
 from podfit._src.errors import PodfitError
 from podfit._src.llm import state, step
 from podfit._src.llm.layout import Layout
+from podfit._src.options import dump_options
 from podfit._src.trainer import cluster
 from podfit._src.trainer.recipe import Recipe
 
@@ -55,7 +56,7 @@ def compile_once(recipe: Recipe, layout: Layout, notify: Callable[[list[str]], N
             notify(dumps.deliver_jaxprs(settings, jaxprs.iterdir()))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         try:
-            compiled = lowered.compile(options | (xla.dump_options(hlo) if settings.dump_hlo else {}))
+            compiled = lowered.compile(options | (dump_options(hlo) if settings.dump_hlo else {}))
         except jax.errors.JaxRuntimeError as error:
             if faults := failures.refused_flags(str(error)):
                 raise PodfitError(*faults) from None

@@ -1,0 +1,110 @@
+"""How long a schedule takes. The device, each kind of link and the bus to the host work side by side."""
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from podfit._src.analysis.schedule import Compute, Repeat, Transfer, Wait, Work
+from podfit._src.targets.speeds import Speeds
+from podfit._src.targets.target import Target
+
+COMPUTE, MEMORY, HOST_OFFLOAD, COMMUNICATION = CAUSES = ("compute", "memory", "host_offload", "communication")
+_HOP_SECONDS = 1e-6
+
+
+class Efficiency(NamedTuple):
+    """The share of each nominal speed that real steps reach."""
+
+    matmul: float = 1
+    kernel: float = 1  # attention and Pallas kernels
+    memory: float = 1
+    network: float = 1
+    overlap: float = 1  # the share of a collective's time beside other work that is really hidden
+
+
+NOMINAL = Efficiency()
+# The only fitted figures, for all GPUs together. benchmarks/step_time.py gives them.
+ON_GPUS = Efficiency(matmul=0.7, kernel=0.5, memory=0.8, network=0.7, overlap=0.8)
+
+
+class Clock:
+    def __init__(self, target: Target, speeds: Speeds, dcn_groups: Sequence[int], efficiency: Efficiency) -> None:
+        self._target, self._speeds, self._dcn_groups, self._efficiency = target, speeds, dcn_groups, efficiency
+
+    def seconds_by_cause(self, work: list[Work]) -> dict[str, float]:
+        """They add up to the whole. A transfer counts only for as long as the device waits for it."""
+        seconds = dict.fromkeys(CAUSES, 0.0)
+        free_at: dict[str, float] = collections.defaultdict(float)
+        pending: dict[str, tuple[float, str]] = {}
+        communicating = 0.0
+
+        def wait(until: float, cause: str) -> None:
+            seconds[cause] += max(until - sum(seconds.values()), 0)
+
+        in_loops = 0.0
+        for piece in work:
+            match piece:
+                case Compute():
+                    cause, taken = self._computing(piece)
+                    seconds[cause] += taken
+                case Transfer():
+                    cause, taken = HOST_OFFLOAD if piece.kind == "host" else COMMUNICATION, self.transferring(piece)
+                    communicating += taken * (cause == COMMUNICATION)
+                    free_at[cause] = max(free_at[cause], sum(seconds.values())) + taken
+                    if piece.started_as:
+                        pending[piece.started_as] = free_at[cause], cause
+                    else:
+                        wait(free_at[cause], cause)
+                case Wait(name) if name in pending:
+                    wait(*pending.pop(name))
+                case Repeat():
+                    for cause, taken in self.seconds_by_cause(piece.body).items():
+                        seconds[cause] += taken * piece.times
+                        in_loops += taken * piece.times * (cause == COMMUNICATION)
+        for until, cause in pending.values():
+            wait(until, cause)
+        # A collective takes cores and bandwidth from the work that hides it.
+        hidden = max(communicating - (seconds[COMMUNICATION] - in_loops), 0)
+        seconds[COMMUNICATION] += hidden * (1 - self._efficiency.overlap)
+        return seconds
+
+    def _computing(self, piece: Compute) -> tuple[str, float]:
+        efficiency, arithmetic = self._efficiency, 0.0
+        for _, count in piece.matmuls:
+            reached = efficiency.kernel if count.is_kernel else efficiency.matmul
+            arithmetic += count.flops / (self._speeds.of_matmul(count.dtype, self._target.platform) * reached)
+        moving = piece.hbm_bytes / (self._speeds.hbm * efficiency.memory)
+        return (COMPUTE, arithmetic) if arithmetic > moving else (MEMORY, moving)
+
+    def transferring(self, piece: Transfer) -> float:
+        if piece.kind == "host":
+            return piece.bytes / self._speeds.host
+        members, spanned = len(piece.groups[0]), spans(piece, self._dcn_groups)
+        near, ici, dcn = max(members // spanned, 1), self._ici_rate(piece, members // spanned), self._speeds.dcn
+        if piece.kind == "collective-permute":
+            return piece.bytes / (dcn if spanned > 1 else self._speeds.ici) / self._efficiency.network + _HOP_SECONDS
+        if piece.kind.endswith("all-to-all"):  # each device sends a part straight to every other
+            taken = piece.bytes / members * max((near - 1) / ici, (members - near) / dcn)
+            taken *= near / 4 if self._target.platform == "tpu" and spanned == 1 and near > 4 else 1
+        else:  # a ring, in which the members of one host or slice share the crossing
+            taken = piece.bytes * (members - 1) / members / (min(ici, near * dcn) if spanned > 1 else ici)
+        rounds = 2 if piece.kind == "all-reduce" else 1
+        return rounds * (taken / self._efficiency.network + (members - 1) * _HOP_SECONDS)
+
+    def _ici_rate(self, piece: Transfer, members: int) -> float:
+        """On a torus, each axis that a group fills adds its links, and a wrapped one works both ways."""
+        if not (tpu := self._target.tpu):
+            return self._speeds.ici
+        links = 0
+        for side, wrapped in sorted(zip(tpu.shape, tpu.wrap, strict=False), reverse=True):
+            if members > 1 and side > 1:
+                links += 2 if wrapped and members >= side else 1
+                members = math.ceil(members / side)
+        return self._speeds.ici * max(links, 1)
+
+
+def spans(piece: Transfer, dcn_groups: Sequence[int]) -> int:
+    """How many hosts or slices a collective's group lies in."""
+    known = len(dcn_groups)
+    return max(len({dcn_groups[member] for member in group if member < known}) for group in piece.groups) or 1

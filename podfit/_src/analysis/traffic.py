@@ -1,0 +1,63 @@
+"""The bytes that one instruction reads and writes, in device memory and in the host's."""
+
+import collections
+import re
+from typing import NamedTuple
+
+from podfit._src.analysis import shapes
+from podfit._src.analysis.hlo import Instruction, Module
+
+_READS_A_PART = ("slice", "dynamic-slice", "gather")
+_WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": -1}  # in place, with the operand that is written
+_TOUCHES_A_PART = re.compile(r"slice\(| gather\(| scatter\(")
+_RENAMES = ("bitcast", "reshape")
+
+
+class Traffic(NamedTuple):
+    hbm_bytes: int
+    host_bytes: int
+
+
+def of(module: Module, instruction: Instruction) -> Traffic:
+    operands, results = module.operand_shapes(instruction), shapes.elements(instruction.shape)
+    read, written = (list(map(shapes.size, side)) for side in (operands, results))
+    if instruction.opcode in _READS_A_PART:
+        read[0] = written[0]
+    elif instruction.opcode in _WRITES_A_PART:
+        read[0], written[0] = 0, read[_WRITES_A_PART[instruction.opcode]]
+    elif instruction.calls and module.holds(instruction.calls, _TOUCHES_A_PART):
+        _narrow(module, module.body(instruction.calls), read, written)
+    elif instruction.opcode == "custom-call" and len(results) > 1 and results[-1].startswith(("s8[", "u8[")):
+        written[-1] = 0  # a library's workspace
+    on_host = [shapes.is_on_host(text) for text in (*operands, *results)]
+    host_bytes = sum(size for size, there in zip(read + written, on_host, strict=True) if there)
+    return Traffic(sum(read) + sum(written) - host_bytes, host_bytes)
+
+
+def _narrow(module: Module, body: list[Instruction], read: list[int], written: list[int]) -> None:
+    """A fusion may touch only a part of an operand or a result, such as one layer of a stack."""
+    users = collections.defaultdict(list)
+    for inner in body:
+        for position, operand in enumerate(inner.operands):
+            users[operand].append((inner, position))
+
+    def read_of(value: Instruction) -> int:
+        total = 0
+        for user, position in users[value.name]:
+            if user.opcode in _RENAMES:
+                total += read_of(user)
+            elif position == 0 and user.opcode in _READS_A_PART:
+                total += shapes.size(user.shape)
+            elif position or user.opcode not in _WRITES_A_PART:
+                return shapes.size(value.shape)
+        return min(total, shapes.size(value.shape))
+
+    for inner in body:
+        if inner.parameter is not None and inner.parameter < len(read):
+            read[inner.parameter] = read_of(inner)
+    for index, name in enumerate(body[-1].operands if body[-1].opcode == "tuple" else [body[-1].name]):
+        result = module.instruction(name)
+        while result and result.opcode in _RENAMES:
+            result = module.instruction(result.operands[0])
+        if result and result.opcode in _WRITES_A_PART and index < len(written):
+            written[index] = shapes.size(module.operand_shapes(result)[_WRITES_A_PART[result.opcode]])

@@ -1,0 +1,55 @@
+"""The command that checks MaxText's own program for a built-in model's settings."""
+
+import json
+import math
+import shlex
+from typing import Any
+
+from podfit._src.settings import identity, keys
+from podfit._src.settings.models import ALIASES, MODELS
+from podfit._src.settings.plan import Plan
+from podfit._src.targets.gpu import GPUS_PER_HOST
+from podfit._src.targets.target import Target
+
+_TRAIN_COMPILE = "python -m maxtext.trainers.pre_train.train_compile"
+
+
+def explain_command(plan: Plan, target: Target) -> str | None:
+    """None where MaxText has no name for the model or the hardware."""
+    if (settings := words(plan, target)) is None:
+        return None
+    slices = f" compile_topology_num_slices={target.slices}" * (target.slices > 1)
+    return f"podfit explain -t {target.name}{slices} -- {_TRAIN_COMPILE} {shlex.join(settings)}"
+
+
+def words(plan: Plan, target: Target) -> list[str] | None:
+    name = plan.settings.model_name.lower()
+    record = MODELS.get(ALIASES.get(name, name))
+    if record is None or not (target.tpu or (target.card and target.ici_devices == GPUS_PER_HOST)):
+        return None
+    values: dict[str, Any] = {"model_name": name}
+    for key, value in identity.saved_settings(plan).items():
+        ours_alone = key not in keys.maxtext_defaults() or key in ("model_name", "compile_topology")
+        if not ours_alone and value != record.settings.get(key) and value is not None:
+            values[key] = value
+    if rule_set := plan.settings.custom_mesh_and_rule:
+        values = {key: value for key, value in values.items() if key not in ("mesh_axes", "logical_axis_rules")}
+        values["custom_mesh_and_rule"] = rule_set
+    if values.keys() & record.settings.keys():
+        values["override_model_config"] = True
+    if plan.settings.global_batch_size:
+        values["per_device_batch_size"] = plan.microbatch / math.prod(plan.mesh.sizes.values())
+        values["gradient_accumulation_steps"] = plan.accumulation
+    if target.tpu:
+        chips, generation = math.prod(target.tpu.shape), target.tpu.generation
+        values["compile_topology"] = f"{target.name.partition('-')[0]}-{chips * generation.count_per_chip}"
+    else:
+        values |= {"hardware": "gpu", "skip_jax_distributed_system": True, "compile_topology": "a3"}
+    values["compile_topology_num_slices"] = target.dcn_groups
+    return [f"{key}={_text(value)}" for key, value in values.items()]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

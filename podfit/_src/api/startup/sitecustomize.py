@@ -1,0 +1,62 @@
+"""What Python runs first in a command that `podfit explain` starts. It imports only the standard library."""
+
+import importlib.machinery
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+_HERE = Path(__file__).parent
+
+
+def _keep_flags(flags: str) -> None:
+    """Tools often replace XLA_FLAGS with their own."""
+    kind, set_variable = type(os.environ), type(os.environ).__setitem__
+
+    def set_and_append(environment: Any, name: Any, value: Any) -> None:
+        set_variable(environment, name, f"{value} {flags}" if name == "XLA_FLAGS" else value)
+
+    kind.__setitem__ = set_and_append  # type: ignore[method-assign, assignment]
+
+
+class _AfterJax:
+    """Acts as soon as `import jax` is done."""
+
+    def __init__(self, guest: dict[str, Any]) -> None:
+        self._guest = guest
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != "jax":
+            return None
+        sys.meta_path.remove(self)
+        spec: Any = importlib.util.find_spec(name)
+        if spec:
+            run = spec.loader.exec_module
+
+            def run_and_settle_in(module: Any) -> None:
+                run(module)
+                _load("podfit", [str(_HERE.parents[3])])  # ours alone, whatever else lies beside it
+                from podfit._src.worker import guest
+
+                guest.settle_in(**self._guest | {"dumps": Path(self._guest["dumps"])})
+
+            spec.loader.exec_module = run_and_settle_in
+        return spec
+
+
+def _load(name: str, folders: list[str]) -> None:
+    spec = importlib.machinery.PathFinder.find_spec(name, folders)
+    if spec and spec.loader:
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if __name__ == "sitecustomize" and "PODFIT_EXPLAIN" in os.environ:
+    _orders = json.loads(os.environ["PODFIT_EXPLAIN"])
+    if "guest" in _orders:
+        sys.meta_path.insert(0, _AfterJax(_orders["guest"]))
+    else:
+        _keep_flags(_orders["flags"])
+    _load("sitecustomize", [folder for folder in sys.path if Path(folder) != _HERE])  # the one that we hide

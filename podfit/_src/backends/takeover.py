@@ -1,0 +1,78 @@
+"""Makes this process's JAX describe a target, and compile for it. Needs nothing but JAX."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from podfit._src import jax_private
+from podfit._src.backends import gpu, stand_ins, tpu
+from podfit._src.options import dump_options
+from podfit._src.targets.target import Target
+
+_compile = jax.stages.Lowered.compile  # as JAX has it, whoever replaces it later
+
+
+class Takeover:
+    """There can be one in a process."""
+
+    def __init__(self, target: Target, *, may_tune: bool = False) -> None:
+        self.target = target
+        self.environment: Mapping[str, str] = os.environ  # from the start of JAX's backends, as it was then
+        self._described = not target.attached and target.platform != "cpu"
+        platforms = os.environ.get("JAX_PLATFORMS")
+        gpu_allowed = not platforms or "cuda" in platforms or "gpu" in platforms
+        self._may_tune = may_tune and bool(target.card) and gpu_allowed and jax_private.has_attached("gpu")
+        jax.distributed.initialize = lambda *args, **keywords: None  # there are no other processes to wait for
+        jax_private.when_backends_start(self._prepare, self._client if self._described else None)
+        jax_private.lower_for(target.platform if self._described else None)
+        if self._described:
+            jax_private.compute_on_cpu(target.platform)
+            (gpu if target.card else tpu).prepare()
+
+    def _prepare(self) -> None:
+        self.environment = dict(os.environ)
+        if self.target.attached:
+            return
+        if self._may_tune:
+            os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        else:
+            jax_private.skip_cuda_libraries()
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_platform_name", "")
+        if not self._described:
+            jax.config.update("jax_num_cpu_devices", self.target.devices)
+            if self.target.slices > 1:
+                jax_private.give_cpu_devices_slices(self.target.ici_devices)
+
+    def _client(self) -> stand_ins.Client:
+        if self.target.card:
+            client = gpu.client(self.target, self.target.card)
+            client.tuner = gpu.attached_tuner(self.target.card) if self._may_tune else None
+            return client
+        assert self.target.tpu
+        return tpu.client(self.target, self.target.tpu)
+
+    @property
+    def lacks_gpu(self) -> bool:
+        """Whether this is a compile for GPUs with none to ask."""
+        return self._described and bool(self.target.card) and jax.devices()[0].client.tuner is None
+
+    def start_compiler(self) -> None:
+        jax.config.update("jax_enable_compilation_cache", False)  # a hit would write no dump
+        if self._described:
+            client: Any = jax.devices()[0].client
+            client.described()
+            client.may_compile = True
+
+    def run_compiler(
+        self, lowered: jax.stages.Lowered, options: Mapping[str, Any], dump_to: Path | None
+    ) -> jax.stages.Compiled:
+        assignment, signature = None, jax_private.signature(lowered)
+        if signature.devices is None:
+            assignment = tuple(jax.devices()[: signature.device_count])
+            jax_private.assign_backend(lowered, assignment[0].client)
+        dumping = dump_options(dump_to) if dump_to else {}
+        return _compile(lowered, {**options, **dumping}, device_assignment=assignment)
