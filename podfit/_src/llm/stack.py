@@ -12,7 +12,7 @@ from jax.experimental.layout import with_layout_constraint
 from podfit._src.llm.layout import Layout
 from podfit._src.settings.architecture import Stack
 from podfit._src.settings.plan import Plan
-from podfit._src.settings.weights import CHOICE_BIAS
+from podfit._src.settings.weights import CHOICE_BIAS, of_layer
 
 Weights = dict[str, jax.Array]
 Layer = Callable[[Layout, int | None, jax.Array, Weights, Any], jax.Array]
@@ -85,21 +85,18 @@ def _step(layout: Layout, layer: Callable[..., jax.Array]) -> Callable[..., jax.
     def row(stack: jax.Array, index: jax.Array) -> jax.Array:
         return on_device(plan, jax.lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False))
 
-    def pin(weight: jax.Array) -> jax.Array:
-        """A GPU gathers along the major dimension. To suit that, the compiler would transpose the whole stack."""
-        if plan.platform != "gpu" or not plan.model.scanned or weight.ndim < 2:
-            return weight
-        return with_layout_constraint(weight, MemoryOrder(tuple(range(weight.ndim))))
-
     @jax.custom_jvp
     def fetch(values: Weights, index: jax.Array, outlets: Weights) -> Weights:
-        return {name: pin(row(values[name], index).astype(outlet.dtype)) for name, outlet in outlets.items()}
+        return {name: row(values[name], index).astype(outlet.dtype) for name, outlet in outlets.items()}
 
-    fetch.defjvp(lambda primals, tangents: (fetch(*primals), jax.tree.map(pin, tangents[2])))
+    fetch.defjvp(lambda primals, tangents: (fetch(*primals), tangents[2]))
 
     def one_layer(x: jax.Array, values: Weights, index: jax.Array, outlets: Weights, shared: Any) -> jax.Array:
-        frozen = {name: pin(row(stack, index)) for name, stack in values.items() if name not in outlets}
-        weights = fetch(values, index, outlets) | frozen
+        frozen = {name: row(stack, index) for name, stack in values.items() if name not in outlets}
+        weights = fetch(values, index, outlets)
+        if plan.platform == "gpu" and plan.model.scanned:
+            weights, frozen = _pinned_both_ways(layout, weights), _pinned(layout, frozen)
+        weights |= frozen
         # Rounding the router's bias would change which experts are chosen.
         return layer(x, {name: w if name == CHOICE_BIAS else w.astype(x.dtype) for name, w in weights.items()}, shared)
 
@@ -114,3 +111,23 @@ def _step(layout: Layout, layer: Callable[..., jax.Array]) -> Callable[..., jax.
     # A loop's passes keep the compiler from merging a recomputation with the original. Within a pass, nothing does.
     alone_in_a_loop = plan.model.scanned and len(plan.model.traits.windowed) == 1
     return jax.checkpoint(one_layer, policy=policy, prevent_cse=not alone_in_a_loop)
+
+
+def _pinned(layout: Layout, weights: Weights) -> Weights:
+    """Fixes the order in memory. A GPU gathers along the major dimension, and would transpose whole stacks for that.
+
+    It is done on each device's own part, since the partitioner of jax 0.10 would gather the weight first.
+    """
+    model = layout.plan.model
+    declared = of_layer(model, sparse=False) | of_layer(model, model.sparse)
+    matrices = {name: weight for name, weight in weights.items() if declared[name].inputs}
+    specs = {name: layout.spec(declared[name].axes) for name in matrices}
+
+    def pin(own: Weights) -> Weights:
+        return {name: with_layout_constraint(it, MemoryOrder(tuple(range(it.ndim)))) for name, it in own.items()}
+
+    return weights | layout.per_device(pin, (specs,), specs)(matrices) if matrices else weights
+
+
+_pinned_both_ways = jax.custom_vjp(_pinned, nondiff_argnums=(0,))
+_pinned_both_ways.defvjp(lambda *given: (_pinned(*given), None), lambda layout, _, d: (_pinned(layout, d),))

@@ -186,12 +186,10 @@ def _buffers(memory: Memory) -> Table:
 
 
 def _collectives(collectives: list[Collective]) -> Table:
-    table = Table.grid(
-        Column(justify="right", no_wrap=True), *[Column(overflow="fold") for _ in range(3)], padding=(0, 2)
-    )
+    table = Table.grid(Column(justify="right", no_wrap=True), Column(no_wrap=True), Column(), padding=(0, 2))
     for kind, over, size, count, source in costs.by_kind(collectives)[:_COLLECTIVE_ROWS]:
-        where = plain(short_source(source), "dim") if source else ""
-        table.add_row(format_bytes(size), f"{count} × {kind}", plain(over, "cyan"), where)
+        where = [plain(short_source(source), "dim")] if source else []
+        table.add_row(format_bytes(size), f"{count} × {kind}", plain(over, "cyan"), *where)
     return table
 
 
