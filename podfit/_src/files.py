@@ -1,10 +1,11 @@
 """Bounded reads and atomic writes."""
 
 import contextlib
+import json
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from podfit._src.errors import PodfitError
 from podfit._src.sizes import format_bytes
@@ -46,6 +47,13 @@ def read_bounded(source: str, limit_bytes: int) -> bytes:
     if len(data) > limit_bytes:
         raise PodfitError(f"{source} is larger than the limit of {format_bytes(limit_bytes)}.")
     return data
+
+
+def read_json(source: str, limit_bytes: int) -> Any:
+    try:
+        return json.loads(read_bounded(source, limit_bytes))
+    except (ValueError, RecursionError) as error:
+        raise PodfitError(f"{source}: not valid JSON: {error}.") from None
 
 
 def is_file(place: str) -> bool:

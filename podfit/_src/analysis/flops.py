@@ -61,7 +61,7 @@ def _of_kernel(call: Instruction, operands: list[Shape], results: list[Shape], k
 
 
 def _of_cudnn_attention(call: Instruction, query: Shape, key: Shape, value: Shape, *, backward: bool) -> Count:
-    batch, heads, queries, keys = call.numbers("dimensions") or (*query.dims[:3], key.dims[1])
+    batch, heads, queries, keys = call.numbers('"dimensions')  # of the scores
     scores = batch * heads * queries * keys
     if "CAUSAL" in (call.find(r'"mask_type": ?"(\w+)"') or ""):
         window = min(int(call.find(r'"sliding_window_length": ?"?(\d+)') or 0) or keys, keys) / keys

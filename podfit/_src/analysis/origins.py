@@ -7,7 +7,8 @@ from pathlib import Path
 from podfit._src.analysis.assignment import Value
 from podfit._src.analysis.hlo import Frame, Instruction, Module
 
-_PASSES_ON = ("copy", "bitcast", "get-tuple-element", "copy-start", "copy-done", "transpose", "all-gather-start")
+_PASSES_ON: tuple[str, ...] = ("copy", "bitcast", "get-tuple-element", "copy-start", "copy-done", "transpose", "all-gather-start")
+_PASSES_ON += ("all-gather", "reduce-scatter", "reduce-scatter-start", "all-reduce", "all-reduce-start", "all-to-all")
 _CARRIES = ("parameter", "while", "tuple", "conditional", "call", "opt-barrier")
 _STACKING = ("broadcast_in_dim", "layout_constraint", "dynamic_update_slice", "reshape", "while")
 _STRUCTURE = re.compile(

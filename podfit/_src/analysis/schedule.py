@@ -66,10 +66,11 @@ class _Reader:
     def __init__(self, module: Module, kernels: Sequence[Kernel]) -> None:
         self._module, self._kernels, self._devices = module, kernels, module.devices
 
-    def body(self, computation: str, started_as: str | None = None) -> list[Work]:
-        return [piece for each in self._module.body(computation) for piece in self._work(each, started_as)]
+    def body(self, computation: str, start: Instruction | None = None) -> list[Work]:
+        """`start` is the instruction that runs this computation beside the others."""
+        return [piece for each in self._module.body(computation) for piece in self._work(each, start)]
 
-    def _work(self, instruction: Instruction, started_as: str | None) -> Iterator[Work]:
+    def _work(self, instruction: Instruction, start: Instruction | None) -> Iterator[Work]:
         opcode = instruction.opcode
         if _FREE.fullmatch(opcode) or instruction.find(r'custom_call_target="(AllocateBuffer)"'):
             return
@@ -87,17 +88,17 @@ class _Reader:
             yield from (Repeat(instruction, self.body(name), 1 / len(branches)) for name in branches)
         elif opcode in ("call", "async-start"):
             callee = instruction.calls or instruction.find(r"to_apply=%([\w.\-]+)") or ""
-            yield from self.body(callee, instruction.name if opcode == "async-start" else started_as)
+            yield from self.body(callee, instruction if opcode == "async-start" else start)
         else:
-            yield from self._operation(instruction, instruction.name if opcode.endswith("-start") else started_as)
+            yield from self._operation(instruction, instruction if opcode.endswith("-start") else start)
 
-    def _operation(self, instruction: Instruction, started_as: str | None) -> Iterator[Work]:
-        matmuls, collectives = [], []
+    def _operation(self, instruction: Instruction, start: Instruction | None) -> Iterator[Work]:
+        matmuls, collectives, started_as = [], [], start and start.name
         for part in self._parts(instruction):
             if re.fullmatch(_COLLECTIVE, kind := part.opcode.removesuffix("-start")):
                 groups = meshes.groups_of(part, self._devices)
                 collectives.append(
-                    Transfer(part, kind, self._whole_bytes(part, kind, len(groups[0])), groups, started_as)
+                    Transfer(part if part.frames else start or instruction, kind, self._whole_bytes(part, kind, len(groups[0])), groups, started_as)
                 )
             elif count := flops.of(self._module, part, self._kernels):
                 matmuls.append((part, count))

@@ -1,14 +1,21 @@
-"""`podfit diff`: what changed between two sharding dumps."""
+"""`podfit diff`: what changed between two reports or artifacts, or two sharding dumps."""
 
 import dataclasses
 from typing import Any
 
-from podfit._src.analysis import sharding_diff
+from pydantic import ValidationError
+
+from podfit._src.analysis import report_diff, sharding_diff
 from podfit._src.analysis.sharding_diff import Change, Difference
 from podfit._src.api.gate import Margin
 from podfit._src.api.shardings import array_json
-from podfit._src.artifact import sharding_dump
-from podfit._src.report import SCHEMA_VERSION
+from podfit._src.artifact import container, sharding_dump
+from podfit._src.errors import NoAnswer, PodfitError
+from podfit._src.files import is_file, open_input, read_json
+from podfit._src.report import SCHEMA_VERSION, Report
+from podfit._src.sizes import format_bytes
+
+DEFAULT_TOLERANCE = Margin(share=0.02)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +47,80 @@ class OfShardings:
         }
 
 
-def compare(before: str, after: str, tolerance: Margin | None) -> OfShardings:
+@dataclasses.dataclass(frozen=True)
+class OfReports:
+    difference: report_diff.Difference
+    tolerance: Margin
+
+    @property
+    def objections(self) -> list[str]:
+        found, tolerance = self.difference, self.tolerance
+        allowed = format_bytes(tolerance.bytes) if tolerance.bytes else f"{tolerance.share * 100:g}%"
+        # A tolerance in bytes says nothing of time.
+        slower = found.seconds and not tolerance.bytes and found.seconds[1] > found.seconds[0] * (1 + tolerance.share)
+        objections = {
+            "The step no longer fits.": found.after.verdict == "does_not_fit" != found.before.verdict,
+            f"Memory grew by more than {allowed}.": found.total.growth > tolerance.of(found.total.before),
+            f"The estimated time grew by more than {allowed}.": slower,
+        }
+        return [objection for objection, applies in objections.items() if applies]
+
+    @property
+    def passes(self) -> bool:
+        return not self.objections
+
+    def as_json(self) -> dict[str, Any]:
+        found = self.difference
+        tables = {"roles": found.roles, "buffers": found.buffers, "collectives": found.collectives}
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "kind": "reports",
+            "passes": self.passes,
+            "objections": self.objections,
+            "warnings": found.warnings,
+            "before_bytes": found.total.before,
+            "after_bytes": found.total.after,
+            "before_seconds": found.seconds and found.seconds[0],
+            "after_seconds": found.seconds and found.seconds[1],
+            "new_findings": found.new_findings,
+            **{
+                name: [dict(zip(("name", "before_bytes", "after_bytes", "detail"), row, strict=True)) for row in rows]
+                for name, rows in tables.items()
+            },
+        }
+
+
+def compare(before: str, after: str, tolerance: Margin | None) -> OfReports | OfShardings:
+    one, other = _report(before), _report(after)
+    if one and other:
+        for place, report in ((before, one), (after, other)):
+            if report.memory is None or report.verdict == "no_answer":
+                raise NoAnswer(f"{place} has no verdict to compare. {report.reason or ''}".strip())
+        return OfReports(report_diff.between(one, other), tolerance or DEFAULT_TOLERANCE)
+    if one or other:
+        sharding_dump.read(after if one else before)  # if it is no dump either, this says why
+        raise PodfitError(f"{before if one else after} is a report, and the other a sharding dump. Give two of a kind.")
     sides, have_activations = zip(*map(sharding_dump.read, (before, after)), strict=True)
     if not all(have_activations):
         sides = tuple(dataclasses.replace(side, activations=()) for side in sides)
     return OfShardings(sharding_diff.between(*sides), tolerance)
+
+
+def _report(place: str) -> Report | None:
+    """The report that a file is or holds. None for what may be a sharding dump."""
+    if not is_file(place):
+        return None
+    with open_input(place) as file:
+        if file.read(len(container.MAGIC)) == container.MAGIC:
+            return container.read(place).manifest.report
+    content = read_json(place, sharding_dump.MAX_FILE_BYTES)
+    if not isinstance(content, dict) or not content.keys() & {"verdict", "report"}:
+        return None
+    try:
+        report = Report.model_validate(content if "verdict" in content else content["report"])  # as `inspect` writes
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise PodfitError(f"{place} is not a report: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
+    if report.schema_version > SCHEMA_VERSION:
+        raise PodfitError(f"{place} has schema version {report.schema_version}. Upgrade podfit.")
+    return report

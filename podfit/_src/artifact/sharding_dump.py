@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from podfit._src.arrays import Array, Inventory, distinct
 from podfit._src.errors import PodfitError
-from podfit._src.files import is_file, read_bounded
+from podfit._src.files import is_file, read_json
 
 FORMAT_VERSION = 1
 NAMED, LOGICAL, ACTIVATIONS = "named_shardings.json", "logical_shardings.json", "input_shardings.json"
@@ -140,10 +140,8 @@ def _checked(array: Array, file: str) -> Array:
 
 def _parse(file: str, form: Any) -> Any:
     try:
-        return TypeAdapter(form).validate_python(json.loads(read_bounded(file, MAX_FILE_BYTES)))
+        return TypeAdapter(form).validate_python(read_json(file, MAX_FILE_BYTES))
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))[:200]
         raise PodfitError(f"{file} is not part of a sharding dump: {where}: {problem['msg']}.") from None
-    except (ValueError, RecursionError) as error:
-        raise PodfitError(f"{file}: not valid JSON: {error}.") from None

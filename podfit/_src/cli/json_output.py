@@ -20,11 +20,14 @@ def refuse_overwriting(destination: str | None, kept: str) -> None:
 
 
 def write(destination: str | None, content: dict[str, Any]) -> None:
+    write_text(destination, f"{json.dumps(content, indent=2)}\n")
+
+
+def write_text(destination: str | None, text: str) -> None:
     from podfit._src.files import write_output
     from podfit._src.render import live
 
-    text = json.dumps(content, indent=2)
     if destination == "-":
-        live.write(live.console(), f"{text}\n")
+        live.write(live.console(), text)
     elif destination is not None:
-        write_output(destination, f"{text}\n".encode())
+        write_output(destination, text.encode())

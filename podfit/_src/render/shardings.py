@@ -1,20 +1,16 @@
-"""The table of `podfit shardings`, and the difference between two dumps."""
+"""The table of `podfit shardings`."""
 
-import collections
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from podfit._src.analysis.sharding_diff import Change, Difference
 from podfit._src.arrays import Array, Inventory
 from podfit._src.render.terminal import plain, section
-from podfit._src.sizes import format_bytes, format_growth
-
-_SHOWN_RENAMES = 10
+from podfit._src.sizes import format_bytes
 
 
 def mesh_text(mesh: Mapping[str, int]) -> str:
@@ -26,9 +22,9 @@ def short_name(path: str) -> str:
     return re.sub(r"(?<![^/])(?:\.(\w+)|\['([^'/]*)'\]|\[(\d+)\])(?![^/])", lambda m: m[1] or m[2] or m[3] or "", path)
 
 
-def shape_text(array: Array, shape: Iterable[int] | None = None) -> str:
+def shape_text(array: Array) -> str:
     dtype = re.sub(r"^(b?f)loat", r"\1", array.dtype or "").replace("uint", "u").replace("int", "s")
-    return f"{dtype}[{','.join(map(str, array.shape if shape is None else shape))}]"
+    return f"{dtype}[{','.join(map(str, array.shape))}]"
 
 
 def inventory(found: Inventory) -> RenderableType:
@@ -72,50 +68,3 @@ def _table(arrays: Sequence[Array]) -> Table:
 
 def _grid(*columns: Column) -> Table:
     return Table(*columns, box=None, pad_edge=False, header_style="dim")
-
-
-def summary(difference: Difference) -> str:
-    counts = collections.Counter(change.kind for change in (*difference.state, *difference.activations))
-    changes = ", ".join(f"{count} {kind}{' differently' * (kind == 'split')}" for kind, count in counts.items())
-    before, after = (format_bytes(side.state_bytes) for side in (difference.before, difference.after))
-    state = f"{before} → {after} a device ({format_growth(difference.growth_bytes)})"
-    return f"{changes or 'no array changed'}; state {state if difference.growth_bytes else f'{before} a device'}"
-
-
-def remarks(difference: Difference) -> list[str]:
-    before, after = (mesh_text(side.mesh) for side in (difference.before, difference.after))
-    assumed = "A dump gives no types, so every element of the state counts as 4 bytes."
-    return [f"Mesh: {before} → {after}"] * (before != after) + [assumed] * difference.types_assumed
-
-
-def rows(changes: list[Change]) -> list[tuple[str, str, str, str]]:
-    """Kind, array, what changed and its cost. Renames come last, and only the first few."""
-    renames = [change for change in changes if change.kind == "renamed"]
-    shown = list(map(_row, changes[: len(changes) - len(renames)] + renames[:_SHOWN_RENAMES]))
-    more = len(renames) - _SHOWN_RENAMES
-    return shown + [("renamed", f"and {more} more, which --json lists", "", "")] * (more > 0)
-
-
-def _row(change: Change) -> tuple[str, str, str, str]:
-    sides = [array for array in (change.before, change.after) if array]
-    names = dict.fromkeys(short_name(array.path) for array in sides)
-    shapes, splits = (dict.fromkeys(texts) for texts in (map(shape_text, sides), (array.split for array in sides)))
-    what = f"{' → '.join(shapes)} {' → '.join(splits)}"
-    if change.kind == "split":
-        what += f", shard {' → '.join(str(list(array.shard_shape)).replace(' ', '') for array in sides)}"
-    return change.kind, " → ".join(names), what, format_growth(change.bytes) if change.bytes else ""
-
-
-def difference(found: Difference) -> RenderableType:
-    word = ("SAME", "bold green") if found.same else ("DIFFERENT", "bold red")
-    parts: list[RenderableType] = [
-        Text.assemble(word, "  ", summary(found)),
-        *(plain(r, "dim") for r in remarks(found)),
-    ]
-    for title, changes in (("State", found.state), ("Activations", found.activations)):
-        folded = (Column(name, overflow="fold") for name in ("array", "layout"))
-        table = _grid(Column("change", no_wrap=True), *folded, Column("a device", justify="right", no_wrap=True))
-        for row in rows(changes):
-            table.add_row(*map(plain, row))
-        parts += section(title, table) if changes else []
-    return Group(*parts)

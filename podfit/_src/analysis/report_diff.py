@@ -1,0 +1,95 @@
+"""What differs between two reports of a step."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from podfit._src.report import Memory, Report
+
+
+class Row(NamedTuple):
+    name: str
+    before: int
+    after: int
+    detail: str = ""
+
+    @property
+    def growth(self) -> int:
+        return self.after - self.before
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    before: Report
+    after: Report
+    total: Row
+    roles: list[Row]
+    buffers: list[Row]  # those that grew
+    collectives: list[Row]  # kinds and axes whose bytes differ
+    seconds: tuple[float, float] | None
+    new_findings: list[str]
+    warnings: list[str]
+
+
+def between(before: Report, after: Report) -> Difference:
+    assert before.memory and after.memory
+    memories, sides = (before.memory, after.memory), (before, after)
+    one, other = (side.cost and side.cost.step_seconds for side in sides)
+    known = {finding.code for finding in before.findings}
+    comparable = bool(before.cost and after.cost)
+    return Difference(
+        before,
+        after,
+        Row("total", before.memory.total_bytes, after.memory.total_bytes),
+        _rows(((role, "", size) for role, size in memory.by_role.items()) for memory in memories),
+        _grown(*memories),
+        _rows(map(_of_collectives, sides)) if comparable else [],
+        (one, other) if one and other else None,
+        [f"{finding.code}: {finding.message}" for finding in after.findings if finding.code not in known],
+        _warnings(before, after),
+    )
+
+
+def _of_collectives(report: Report) -> Iterable[tuple[str, str, int]]:
+    for row in report.collectives:
+        yield row.kind, f"{'×'.join(row.axes) or f'{row.devices} devices'}, {row.link.upper()}", row.bytes
+
+
+def _rows(sides: Iterable[Iterable[tuple[str, str, int]]]) -> list[Row]:
+    """Adds up each side by name and detail, and keeps what differs, with the largest growth first."""
+    before, after = totals = collections.Counter[tuple[str, str]](), collections.Counter[tuple[str, str]]()
+    for total, side in zip(totals, sides, strict=True):
+        for name, detail, size in side:
+            total[name, detail] += size
+    rows = (Row(key[0], before[key], after[key], key[1]) for key in {**before, **after})
+    return sorted((row for row in rows if row.growth), key=lambda row: -row.growth)
+
+
+def _grown(before: Memory, after: Memory) -> list[Row]:
+    """By name alone, since an edit moves lines and a batch changes shapes. The detail is from `after`."""
+    rows = _rows(((buffer.name, "", buffer.bytes) for buffer in side.buffers) for side in (before, after))
+    largest = {buffer.name: buffer for buffer in reversed(after.buffers)}
+    return [
+        row._replace(detail=f"{largest[row.name].shape} {largest[row.name].source or ''}".strip())
+        for row in rows
+        if row.growth > 0
+    ]
+
+
+def _warnings(before: Report, after: Report) -> list[str]:
+    def differing(one: dict[str, object], other: dict[str, object]) -> str:
+        names = [name for name in {**one, **other} if one.get(name) != other.get(name)]
+        return ", ".join(f"{name} {one.get(name, 'none')} → {other.get(name, 'none')}" for name in names)
+
+    sides = (before, after)
+    compilers = differing(*({name: it for name, it in side.versions.items() if name != "podfit"} for side in sides))
+    options = differing(*({name: option.value for name, option in side.options.items()} for side in sides))
+    warnings = {
+        f"The compilers differ, which alone can change memory by a tenth: {compilers}.": compilers,
+        f"The compiler options differ: {options}.": options,
+        f"The targets differ: {before.target.name} → {after.target.name}.": before.target != after.target,
+        "A total is only a lower bound.": any(side.memory and side.memory.origin != "compiler" for side in sides),
+        "Only one side has collectives and a cost.": bool(before.cost) != bool(after.cost),
+    }
+    return [warning for warning, applies in warnings.items() if applies]

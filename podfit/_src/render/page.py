@@ -1,0 +1,65 @@
+"""A report as one HTML file that needs no network. The template escapes all text."""
+
+import base64
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from podfit._src.render import costs, terminal
+from podfit._src.report import Memory, Report
+from podfit._src.sizes import format_bytes
+
+_FOLDER = Path(__file__).with_name("templates")
+
+
+def of(report: Report, command: str) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FOLDER),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "size": format_bytes,
+        "seconds": costs.seconds,
+        "cause": costs.cause,
+        "over": costs.over,
+        "short": terminal.short_source,
+        "percent": "{:.0%}".format,
+    }
+    script = (_FOLDER / "page.js").read_text(encoding="utf-8")
+    word, _, figures = terminal.headline(report.model_copy(update={"reason": None})).plain.partition("  ")
+    return environment.get_template("page.html").render(
+        report=report,
+        word=word,
+        figures=figures,
+        facts=list(terminal.fact_rows(report, pending=False)),
+        cost_rows=list(costs.rows(report.cost)) if report.cost else [],
+        chart=_chart(report.memory) if report.memory and report.memory.timeline else None,
+        command=command,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _chart(memory: Memory) -> dict[str, Any]:
+    """Places are in percent from the top left, so that labels keep their size when the picture stretches."""
+    timeline, limit = memory.timeline, memory.limit_bytes
+    top = 1.12 * max(memory.total_bytes, limit or 0, 1)
+
+    def height(size: float) -> float:
+        return round(100 * (1 - size / top), 2)
+
+    steps = "".join(f"V{height(size)}H{100 * (index + 1) / len(timeline):.2f}" for index, size in enumerate(timeline))
+    unit = 1024 ** ((int(top / 2).bit_length() - 1) // 10) if top >= 2 else 1
+    gap = unit * next(step for step in (1, 2, 5, 10, 20, 50, 100, 200, 500) if top / (unit * step) <= 5)
+    return {
+        "outline": f"M0,100{steps}V100Z",
+        "peak_x": round(100 * (timeline.index(max(timeline)) + 0.5) / len(timeline), 2),
+        "peak_y": height(memory.total_bytes),
+        "limit_y": limit and height(limit),
+        "ticks": [(height(size), format_bytes(size).replace(".00", "")) for size in range(0, int(top), gap)],
+    }
