@@ -19,9 +19,9 @@ from podfit._src.program import Step
 from podfit._src.targets import names, speeds
 from podfit._src.targets.target import Target
 
-# Ten runs cannot settle every constant, so each is drawn gently towards what is usual.
-_USUAL = np.full(len(timing.Efficiency._fields), 0.7)
-_PULL = 0.1
+# Ten runs cannot settle every constant, so each is drawn towards what such kernels usually reach on their own.
+_USUAL = np.array(timing.Efficiency(matmul=0.7, kernel=0.55, memory=0.88, network=0.8, overlap=0.8))
+_PULL = 0.5
 
 
 class Case(NamedTuple):
@@ -55,7 +55,10 @@ def fit(cases: Sequence[Case]) -> np.ndarray:
         misses = [np.log(case.estimate(efficiency) / case.measured_seconds) for case in cases]
         return np.concatenate([misses, _PULL * np.log(efficiency / _USUAL)])
 
-    return optimize.least_squares(errors, _USUAL, bounds=(0.1, 1), diff_step=1e-3, xtol=1e-3).x
+    # Runs differ in software and network in ways that no dump shows, so a large miss counts only linearly.
+    return optimize.least_squares(
+        errors, _USUAL, bounds=(0.1, 1), diff_step=1e-3, xtol=1e-3, loss="soft_l1", f_scale=0.03
+    ).x
 
 
 def score(cases: list[Case]) -> None:
@@ -67,7 +70,7 @@ def score(cases: list[Case]) -> None:
         errors.append([guess / case.measured_seconds - 1 for guess in guesses])
         cells = (f"{guess:.2f} s ({error:+.0%})" for guess, error in zip(guesses, errors[-1], strict=True))
         rows.append([case.name, f"{case.measured_seconds:.2f} s", *cells])
-    for label, summary in (("median error", np.median), ("worst error", np.max)):
+    for label, summary in (("median error", np.median), ("mean error", np.mean), ("worst error", np.max)):
         rows.append([label, "", *(f"{value:.1%}" for value in summary(np.abs(errors), axis=0))])
     print(table(["Run", "Published", "podfit", "Baseline"], rows), end="\n\n")
     print(f"Fitted to all: {timing.Efficiency(*(round(float(value), 2) for value in fit(cases)))}")

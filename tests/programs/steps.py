@@ -311,3 +311,56 @@ def constrained(devices, rows=64):
 
     w = jax.ShapeDtypeStruct((rows, 64), jnp.float32, sharding=NamedSharding(mesh, P("x")))
     return jax.jit(forward).trace(w, jax.ShapeDtypeStruct((16, rows), jnp.float32, sharding=NamedSharding(mesh, P())))
+
+
+def layers(devices, scanned=True, remat=False, tensor=False, count=24):
+    """An MLP of `count` pairs of matmuls, under FSDP or Megatron's tensor parallelism."""
+    split = NamedSharding(Mesh(np.array(devices), ("x",)), P(None if tensor else "x"))
+
+    def layer(h, pair):
+        h = jnp.tanh(jnp.tanh(h @ pair[0]) @ pair[1])
+        return jax.lax.with_sharding_constraint(h, split), None
+
+    def loss(params, h):
+        one = jax.checkpoint(layer) if remat else layer
+        return jax.lax.scan(one, h, params, unroll=not scanned)[0].astype(jnp.float32).sum()
+
+    def step(params, h):
+        return jax.grad(loss, (0, 1))(params, h)
+
+    up = array(devices, (count, 256, 512), None, *((None, "x") if tensor else ("x",)), dtype=jnp.bfloat16)
+    down = array(devices, (count, 512, 256), None, "x", dtype=jnp.bfloat16)
+    h = jax.ShapeDtypeStruct((2**15, 256), jnp.bfloat16, sharding=split)
+    return jax.jit(step, out_shardings=((up.sharding, down.sharding), split)).trace((up, down), h)
+
+
+def resharded(devices):
+    mesh = Mesh(np.array(devices).reshape(4, 2), ("x", "y"))
+
+    def step(a):
+        doubled = a * 2
+        return jax.lax.with_sharding_constraint(doubled, NamedSharding(mesh, P(None, ("x", "y"), None)))
+
+    return jax.jit(step).trace(
+        jax.ShapeDtypeStruct((16,) * 3, jnp.float32, sharding=NamedSharding(mesh, P("y", None, "x")))
+    )
+
+
+def assorted(devices):
+    """A convolution, a kernel that states no cost, and a loop whose trips depend on data."""
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import triton
+
+    def kernel(x, out):
+        out[...] = jnp.dot(x[...], x[...])
+
+    def step(image, filters, blocks):
+        spec = pl.BlockSpec((None, 64, 64), lambda i: (i, 0, 0))
+        call = pl.pallas_call(
+            kernel, blocks, grid=(8,), in_specs=[spec], out_specs=spec, compiler_params=triton.CompilerParams()
+        )
+        mapped = jax.shard_map(call, mesh=Mesh(np.array(devices), ("x",)), in_specs=P(), out_specs=P(), check_vma=False)
+        halved = jax.lax.while_loop(lambda x: x.max() > 1, lambda x: x / 2, mapped(blocks))
+        return jax.lax.conv(image, filters, (1, 1), "VALID"), halved
+
+    return jax.jit(step).trace(*(array(devices, shape) for shape in ((2, 8, 18, 18), (16, 8, 3, 3), (8, 64, 64))))

@@ -16,7 +16,7 @@ from podfit._src.targets.target import Target
 
 _LARGE_TRANSFER_BYTES = 16 * 2**20
 # Real steps over the estimate. On GPUs it covers every leave-one-out error; nominal speeds are seldom reached.
-_RANGE = {"gpu": (0.8, 1.35), "tpu": (1.0, 2.0)}
+_RANGE = {"gpu": (0.8, 1.35), "tpu": (0.8, 2.0)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +111,7 @@ def _collectives(
     counts: dict[tuple[Any, ...], float] = collections.defaultdict(float)
     for piece, times, in_loop in schedule.flattened(work):
         if isinstance(piece, Transfer) and piece.kind != "host" and len(piece.groups[0]) > 1 and times:
-            described = origins.described(module, piece.instruction)
+            described = origins.cause_of(module, piece.instruction)
             fields = {
                 "kind": piece.kind,
                 "axes": meshes.axes_of(piece.groups, mesh),

@@ -109,6 +109,10 @@ class Module:
         first, last = (bisect.bisect(self._order, at) for at in self._computations.get(computation, (0, 0)))
         return [found for start in self._order[first:last] if (found := self.instruction(self._names[start]))]
 
+    def first_user(self, name: str) -> Instruction | None:
+        use = re.compile(rf"%{re.escape(name)}(?![\w.\-])").search(self._text, self._starts.get(name, len(self._text)))
+        return use and self.instruction(self._names[self._order[bisect.bisect(self._order, use.start()) - 1]])
+
     def with_opcode(self, opcode: str) -> Iterator[Instruction]:
         for match in re.finditer(f" {re.escape(opcode)}\\(", self._text):
             start = self._order[max(bisect.bisect(self._order, match.start()) - 1, 0)]

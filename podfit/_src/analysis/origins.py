@@ -7,7 +7,15 @@ from pathlib import Path
 from podfit._src.analysis.assignment import Value
 from podfit._src.analysis.hlo import Frame, Instruction, Module
 
-_PASSES_ON: tuple[str, ...] = ("copy", "bitcast", "get-tuple-element", "copy-start", "copy-done", "transpose", "all-gather-start")
+_PASSES_ON: tuple[str, ...] = (
+    "copy",
+    "bitcast",
+    "get-tuple-element",
+    "copy-start",
+    "copy-done",
+    "transpose",
+    "all-gather-start",
+)
 _PASSES_ON += ("all-gather", "reduce-scatter", "reduce-scatter-start", "all-reduce", "all-reduce-start", "all-to-all")
 _CARRIES = ("parameter", "while", "tuple", "conditional", "call", "opt-barrier")
 _STACKING = ("broadcast_in_dim", "layout_constraint", "dynamic_update_slice", "reshape", "while")
@@ -70,6 +78,17 @@ def stacked_value(module: Module, value: Value) -> Instruction | None:
 
 def described(module: Module, instruction: Instruction) -> Instruction:
     return _described(module, instruction, steps=4) or instruction
+
+
+def cause_of(module: Module, collective: Instruction) -> Instruction:
+    """What a collective belongs to. Gathering an argument has no line of its own, so that is its first use."""
+    found = described(module, collective)
+    user: Instruction | None = collective
+    for _ in range(0 if found.frames else 4):
+        if not user or user.opcode in _CARRIES or user.frames:
+            break
+        user = module.first_user(user.name)
+    return user if not found.frames and user and user.frames and user.opcode not in _CARRIES else found
 
 
 def op_name(module: Module, instruction: Instruction) -> str:

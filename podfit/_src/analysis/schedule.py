@@ -98,7 +98,13 @@ class _Reader:
             if re.fullmatch(_COLLECTIVE, kind := part.opcode.removesuffix("-start")):
                 groups = meshes.groups_of(part, self._devices)
                 collectives.append(
-                    Transfer(part if part.frames else start or instruction, kind, self._whole_bytes(part, kind, len(groups[0])), groups, started_as)
+                    Transfer(
+                        part if part.frames else start or instruction,
+                        kind,
+                        self._whole_bytes(part, kind, len(groups[0])),
+                        groups,
+                        started_as,
+                    )
                 )
             elif count := flops.of(self._module, part, self._kernels):
                 matmuls.append((part, count))

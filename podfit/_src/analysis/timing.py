@@ -11,6 +11,7 @@ from podfit._src.targets.target import Target
 
 COMPUTE, MEMORY, HOST_OFFLOAD, COMMUNICATION = CAUSES = ("compute", "memory", "host_offload", "communication")
 _HOP_SECONDS = 1e-6
+_LAUNCH_SECONDS = 4e-6  # nominal, for any GPU kernel
 
 
 class Efficiency(NamedTuple):
@@ -25,12 +26,13 @@ class Efficiency(NamedTuple):
 
 NOMINAL = Efficiency()
 # The only fitted figures, for all GPUs together. benchmarks/step_time.py gives them.
-ON_GPUS = Efficiency(matmul=0.7, kernel=0.5, memory=0.8, network=0.7, overlap=0.8)
+ON_GPUS = Efficiency(matmul=0.68, kernel=0.55, memory=0.89, network=0.79, overlap=0.8)
 
 
 class Clock:
     def __init__(self, target: Target, speeds: Speeds, dcn_groups: Sequence[int], efficiency: Efficiency) -> None:
         self._target, self._speeds, self._dcn_groups, self._efficiency = target, speeds, dcn_groups, efficiency
+        self._launch = _LAUNCH_SECONDS if target.platform == "gpu" else 0
 
     def seconds_by_cause(self, work: list[Work]) -> dict[str, float]:
         """They add up to the whole. A transfer counts only for as long as the device waits for it."""
@@ -46,8 +48,8 @@ class Clock:
         for piece in work:
             match piece:
                 case Compute():
-                    cause, taken = self._computing(piece)
-                    seconds[cause] += taken
+                    seconds[COMPUTE] += self._multiplying(piece)
+                    seconds[MEMORY] += piece.hbm_bytes / (self._speeds.hbm * self._efficiency.memory) + self._launch
                 case Transfer():
                     cause, taken = HOST_OFFLOAD if piece.kind == "host" else COMMUNICATION, self.transferring(piece)
                     communicating += taken * (cause == COMMUNICATION)
@@ -69,13 +71,13 @@ class Clock:
         seconds[COMMUNICATION] += hidden * (1 - self._efficiency.overlap)
         return seconds
 
-    def _computing(self, piece: Compute) -> tuple[str, float]:
+    def _multiplying(self, piece: Compute) -> float:
+        """Its reading and writing come on top, which makes a small matmul less efficient than a large one."""
         efficiency, arithmetic = self._efficiency, 0.0
         for _, count in piece.matmuls:
             reached = efficiency.kernel if count.is_kernel else efficiency.matmul
             arithmetic += count.flops / (self._speeds.of_matmul(count.dtype, self._target.platform) * reached)
-        moving = piece.hbm_bytes / (self._speeds.hbm * efficiency.memory)
-        return (COMPUTE, arithmetic) if arithmetic > moving else (MEMORY, moving)
+        return arithmetic
 
     def transferring(self, piece: Transfer) -> float:
         if piece.kind == "host":
@@ -89,8 +91,9 @@ class Clock:
             taken *= near / 4 if self._target.platform == "tpu" and spanned == 1 and near > 4 else 1
         else:  # a ring, in which the members of one host or slice share the crossing
             taken = piece.bytes * (members - 1) / members / (min(ici, near * dcn) if spanned > 1 else ici)
-        rounds = 2 if piece.kind == "all-reduce" else 1
-        return rounds * (taken / self._efficiency.network + (members - 1) * _HOP_SECONDS)
+        if piece.kind == "all-reduce":  # there and back, and between hosts along a tree
+            return 2 * (taken / self._efficiency.network + (near - 1 + math.log2(spanned)) * _HOP_SECONDS)
+        return taken / self._efficiency.network + (members - 1) * _HOP_SECONDS
 
     def _ici_rate(self, piece: Transfer, members: int) -> float:
         """On a torus, each axis that a group fills adds its links, and a wrapped one works both ways."""

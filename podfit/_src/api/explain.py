@@ -123,6 +123,8 @@ def read_module(question: Question, module: Dumped, *, among: list[Dumped], log:
         evidence.add_totals(evidence.outcomes[0], *totals)
         remarks.append("Only the memory report is here. Roles, sources and time need the dump's other files.")
     report = evidence.report()
+    if report.verdict == "compiled" and platform != "cpu":
+        remarks.append("The dump does not say which device it is for. -t gives a limit, and an estimate of time.")
     remarks += [note for note in report.notes if note != verdict.ENDED_EARLY]
     return labels.with_variable_names(report).model_copy(
         update={"notes": remarks, "versions": notes.versions if notes else {}}

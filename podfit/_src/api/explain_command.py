@@ -3,10 +3,12 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from podfit._src import options
 from podfit._src.analysis import dump, failures, modules
@@ -37,24 +39,25 @@ def run(question: Question, command: Sequence[str], manner: Manner) -> Report:
 
 
 def _environment(question: Question, dumps: Path) -> dict[str, str]:
-    startup = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
-    variables = {"JAX_ENABLE_COMPILATION_CACHE": "false", "PYTHONPATH": os.pathsep.join(filter(None, startup))}
+    theirs = _as_flags({name: choice.value for name, choice in options.from_environment(os.environ, "").items()})
+    ours = _as_flags({name: value for name, value in options.dump_options(dumps).items() if "xla_dump_" in name})
+    orders: dict[str, Any] = {"flags": ours}
     if (target := question.target) and target.card:
-        guest = {
-            "target_name": target.name,
-            "slices": target.slices,
-            "dumps": str(dumps),
-            "notes_name": explain.NOTES_NAME,
-        }
-        return variables | {"PODFIT_EXPLAIN": json.dumps({"guest": guest})}
-    flags = {name: choice.value for name, choice in options.from_environment(os.environ, "").items()}
-    ours = _as_flags(options.dump_options(dumps))
-    return variables | {"XLA_FLAGS": f"{_as_flags(flags)} {ours}", "PODFIT_EXPLAIN": json.dumps({"flags": ours})}
+        where = {"dumps": str(dumps), "notes_name": explain.NOTES_NAME}
+        orders["guest"] = {"target_name": target.name, "slices": target.slices, **where}
+    startup = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    return {
+        "XLA_FLAGS": f"{theirs} {ours}".strip(),
+        "JAX_ENABLE_COMPILATION_CACHE": "false",  # a hit would write no dump
+        "PYTHONPATH": os.pathsep.join(filter(None, startup)),
+        "PODFIT_EXPLAIN": json.dumps(orders),
+    }
 
 
 def _as_flags(values: dict[str, options.OptionValue]) -> str:
-    """XLA takes quotes only around a whole value."""
+    """XLA takes quotes only around a whole value, and tools that read the flags may take none."""
     texts = {name: json.dumps(value, ensure_ascii=False) for name, value in values.items()}
+    texts = {name: text if re.search(r"[\s\\']", text) else text.strip('"') for name, text in texts.items()}
     return " ".join(f"--{name}={text}" for name, text in texts.items())
 
 

@@ -18,6 +18,7 @@ from podfit._src.errors import PodfitError
 from podfit._src.files import open_input
 from podfit._src.sizes import format_bytes
 
+MAGIC = b"podfit artifact "
 MAX_BYTES = 16 * 2**30
 
 
@@ -40,13 +41,13 @@ def pack(manifest: Manifest, contents: Sequence[Sequence[bytes]]) -> bytes:
         steps.append(step.model_copy(update={"blobs": blobs}))
     text = json.dumps(manifest.model_copy(update={"steps": steps}).model_dump(mode="json")).encode()
     body = b"".join([b"manifest %d\n" % len(text), text, *(part for parts in contents for part in parts)])
-    return b"podfit artifact %d\nsha256 %s\n%s" % (FORMAT_VERSION, hashlib.sha256(body).hexdigest().encode(), body)
+    return b"%s%d\nsha256 %s\n%s" % (MAGIC, FORMAT_VERSION, hashlib.sha256(body).hexdigest().encode(), body)
 
 
 def read(source: str) -> Artifact:
     """Nothing is parsed or returned until the checksum holds."""
     with open_input(source) as file:
-        if not (version := re.fullmatch(rb"podfit artifact (\d+)\n", file.readline(32))):
+        if not (version := re.fullmatch(MAGIC + rb"(\d+)\n", file.readline(32))):
             raise PodfitError(f"{source} is not a podfit artifact. `podfit compile -o PATH` writes one.")
         if not 1 <= int(version[1]) <= FORMAT_VERSION:
             raise PodfitError(

@@ -55,7 +55,8 @@ def _load(name: str, folders: list[str]) -> None:
 
 if __name__ == "sitecustomize" and "PODFIT_EXPLAIN" in os.environ:
     _orders = json.loads(os.environ["PODFIT_EXPLAIN"])
-    if "guest" in _orders:
+    if "guest" in _orders:  # which dumps by itself, and only what is compiled for the target
+        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "").replace(_orders["flags"], "").strip()
         sys.meta_path.insert(0, _AfterJax(_orders["guest"]))
     else:
         _keep_flags(_orders["flags"])

@@ -1,0 +1,35 @@
+"""Another tool's training script, which knows nothing of podfit. It trains until it is ended."""
+
+import itertools
+import os
+import sys
+from pathlib import Path
+
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+Path(sys.argv[1]).write_text(str(os.getpid()))
+split = NamedSharding(Mesh(np.array(jax.devices()), ("fsdp",)), P("fsdp"))
+params = jax.jit(lambda key: jax.random.normal(key, (512, 256)), out_shardings=split)(jax.random.key(0))
+batch = jax.device_put(jnp.ones((64, 512)) * 2, split)
+if "fail" in sys.argv:
+    raise SystemExit("The data is not there.")
+
+
+def loss(params, batch):
+    hidden = jnp.tanh(batch @ params)
+    return jnp.mean(hidden**2)
+
+
+@jax.jit
+def train_step(params, batch):
+    return params - 0.1 * jax.grad(loss)(params, batch)
+
+
+for _ in itertools.count():
+    params = train_step(params, batch)
