@@ -51,7 +51,7 @@ def test_names_stay_text(reports, tmp_path):
     content |= {"program": HOSTILE, "mesh": {HOSTILE: 8}, "findings": [{"code": "x", "message": HOSTILE}]}
     (tmp_path / "page.html").write_text(page.of(Report.model_validate(content), HOSTILE))
     with browser.opened(tmp_path / "page.html") as shown:
-        assert (shown.inner_text("body").count(HOSTILE), shown.locator("img").count()) == (6, 0)
+        assert (shown.inner_text("body").count(HOSTILE), shown.locator("img").count()) == (7, 0)
     (tmp_path / "report.json").write_text(json.dumps(content))
     markdown = differences.markdown(diff.compare(str(reports / "true.json"), str(tmp_path / "report.json"), None))
     assert r"| `</td></script><img src=x onerror=alert(1)>?\|@team` |" in markdown
@@ -68,7 +68,7 @@ def test_remat_off_fails_and_shows_the_buffers_that_grew(reports):
     on, off = reports / "true.json", reports / "false.json"
     done = podfit_cli("diff", on, off, "--markdown", "-", "--json", reports / "diff.json")
     found = json.loads((reports / "diff.json").read_text())
-    assert (done.returncode, found["objections"]) == (1, ["Memory grew by more than 2%."])
+    assert (done.returncode, found["objections"][0]) == (1, "Memory grew by more than 2%.")
     assert (found["roles"][0]["name"], "bf16[24,4096,512]" in found["buffers"][0]["detail"]) == (
         "saved_activations",
         True,

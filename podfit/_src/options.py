@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from podfit._src.errors import PodfitError
 from podfit._src.files import read_input
@@ -67,7 +67,7 @@ def from_environment(environment: Mapping[str, str], platform: str) -> Options:
     return options
 
 
-def dump_options(folder: Path) -> dict[str, OptionValue]:
+def dump_options(folder: Path) -> dict[str, Any]:
     return {**_DUMP_OPTIONS, "xla_dump_to": str(folder)}
 
 

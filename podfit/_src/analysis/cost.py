@@ -41,7 +41,7 @@ def analyse(
 
 def clock_for(target: Target, step: Step, efficiency: timing.Efficiency) -> timing.Clock | None:
     nominal = speeds.of(target)
-    return nominal and timing.Clock(target, nominal, step.dcn_groups, efficiency)
+    return timing.Clock(target, nominal, step.dcn_groups, efficiency) if nominal else None
 
 
 def _is_recomputed(instruction: Instruction) -> bool:

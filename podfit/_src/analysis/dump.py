@@ -75,6 +75,15 @@ def read(stem: Path, platform: str) -> Dump:
     return Dump(hlo.Module(module_text), in_device, live, *totals, text_of(beside(stem, "before_optimizations.txt")))
 
 
+def check_ends(stem: Path) -> None:
+    """For a dump that came from elsewhere. If one file is cut, the rest are not to be trusted either."""
+    for path in filter(Path.exists, paths(stem)):
+        with path.open("rb") as file:
+            file.seek(max(path.stat().st_size - 1, 0))
+            if file.read() != b"\n":
+                raise UnreadableDump(f"{path.name} is cut off")
+
+
 def totals_alone(stem: Path) -> tuple[int, int] | None:
     """Device and host bytes from a TPU's memory report, if that is all there is."""
     _, assigned, _, _, report = paths(stem)

@@ -31,7 +31,7 @@ def named_in(unoptimized: str, devices: int) -> dict[str, int]:
 
 def arguments_in(unoptimized: str, mesh: Mesh) -> list[Array]:
     """The program's arguments, whole, with the split that it gives them."""
-    arrays = []
+    arrays: list[Array] = []
     for text, attributes in _PARAMETER.findall(unoptimized, max(unoptimized.rfind("\nENTRY "), 0)):
         if (shape := shapes.parse(text)) and shape.dims:
             name = re.search(r'op_name="((?:[^"\\]|\\.)*)"', attributes)

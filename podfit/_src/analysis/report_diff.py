@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from podfit._src.report import Memory, Report
@@ -78,7 +78,7 @@ def _grown(before: Memory, after: Memory) -> list[Row]:
 
 
 def _warnings(before: Report, after: Report) -> list[str]:
-    def differing(one: dict[str, object], other: dict[str, object]) -> str:
+    def differing(one: Mapping[str, object], other: Mapping[str, object]) -> str:
         names = [name for name in {**one, **other} if one.get(name) != other.get(name)]
         return ", ".join(f"{name} {one.get(name, 'none')} → {other.get(name, 'none')}" for name in names)
 

@@ -93,7 +93,7 @@ class _Reader:
             yield from self._operation(instruction, instruction if opcode.endswith("-start") else start)
 
     def _operation(self, instruction: Instruction, start: Instruction | None) -> Iterator[Work]:
-        matmuls, collectives, started_as = [], [], start and start.name
+        matmuls, collectives, started_as = [], [], start.name if start else None
         for part in self._parts(instruction):
             if re.fullmatch(_COLLECTIVE, kind := part.opcode.removesuffix("-start")):
                 groups = meshes.groups_of(part, self._devices)

@@ -108,9 +108,10 @@ def read_module(question: Question, module: Dumped, *, among: list[Dumped], log:
         sure = "" if module.looks_like_training else "None looks like a train step. "
         remarks.append(f"{sure}{module.name} was picked from {len(among)} modules; --module chooses another.")
 
+    dump.check_ends(module.stem)
     totals = dump.totals_alone(module.stem) if platform == "tpu" else None
     whole = None if totals else dump.read(module.stem, platform)
-    target = dumped_target.of_module(module, platform, whole and whole.module.devices, question.target)
+    target = dumped_target.of_module(module, platform, whole.module.devices if whole else None, question.target)
     devices = whole.module.devices if whole else target.devices
     step = notes.step if notes else Step("", devices, (), dcn_groups=dumped_target.dcn_groups(module, target, devices))
     step = dataclasses.replace(step, name=module.name)

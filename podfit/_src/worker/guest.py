@@ -27,7 +27,7 @@ from podfit._src.targets import limits, names
 _TRAINS = re.compile(r"train|step$|^update$")
 
 
-def settle_in(target_name: str, slices: int, dumps: Path, notes_name: str) -> None:
+def settle_in(target_name: str, slices: int, dumps: str, notes_name: str) -> None:
     takeover, numbers = Takeover(names.resolve(target_name, slices)), itertools.count()
     compile_as_usual = jax.stages.Lowered.compile
 
@@ -45,7 +45,7 @@ def settle_in(target_name: str, slices: int, dumps: Path, notes_name: str) -> No
             "environment": {name: takeover.environment.get(name, "") for name in limits.FRACTION_VARIABLES},
             "versions": versions.compiler_versions("gpu"),
         }
-        folder = dumps / f"{os.getpid()}-{next(numbers)}"
+        folder = Path(dumps) / f"{os.getpid()}-{next(numbers)}"
         write_atomically(folder / notes_name, json.dumps(notes, default=str).encode())
         return takeover.run_compiler(lowered, ours | dict(compiler_options or {}), folder)
 

@@ -40,7 +40,7 @@ class _AfterJax:
                 _load("podfit", [str(_HERE.parents[3])])  # ours alone, whatever else lies beside it
                 from podfit._src.worker import guest
 
-                guest.settle_in(**self._guest | {"dumps": Path(self._guest["dumps"])})
+                guest.settle_in(**self._guest)
 
             spec.loader.exec_module = run_and_settle_in
         return spec
