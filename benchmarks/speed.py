@@ -43,20 +43,27 @@ def check(hosts: int, settings: str, *flags: str, cache: Path | None = None) -> 
         return run([PODFIT, "check", *words], {"PODFIT_CACHE_DIR": str(cache or empty)})
 
 
-def side_by_side(name: str, offline: list[str], repeats: int, scratch: Path) -> list[list[str]]:
-    hosts, settings = CASES[name]
+def driver(offline: list[str], hosts: int, scratch: Path) -> list[object]:
     (scratch / "h100.txt").write_text(gpu.description(CARDS["h100"]))
-    driver = [*offline, sys.executable, Path(__file__).with_name("maxtext_driver.py"), hosts, scratch / "h100.txt"]
-    peer, full, early = medians(
-        repeats,
-        lambda: run([*driver, *settings.split()]),
-        lambda: check(hosts, settings),
-        lambda: check(hosts, settings, "--early"),
-    )
+    return [*offline, sys.executable, Path(__file__).with_name("maxtext_driver.py"), hosts, scratch / "h100.txt"]
+
+
+def peer_bytes(peer: Run) -> int:
     sizes = {
         key: int(size) for key, size in re.findall(r"\b(argument|output|temp|alias)_size_in_bytes=(\d+)", peer.output)
     }
-    theirs = sizes["argument"] + sizes["output"] + sizes["temp"] - sizes["alias"]
+    return sizes["argument"] + sizes["output"] + sizes["temp"] - sizes["alias"]
+
+
+def side_by_side(name: str, offline: list[str], repeats: int, scratch: Path) -> list[list[str]]:
+    hosts, settings = CASES[name]
+    peer, full, early = medians(
+        repeats,
+        lambda: run([*driver(offline, hosts, scratch), *settings.split()]),
+        lambda: check(hosts, settings),
+        lambda: check(hosts, settings, "--early"),
+    )
+    theirs = peer_bytes(peer)
     rows = [[name, "MaxText", f"{peer.seconds:.1f} s", f"{peer.ram_bytes / 1e9:.2f} GB", f"{theirs / GiB:.2f} GiB"]]
     for label, ours in (("podfit", full), ("podfit --early", early)):
         total = json.loads(ours.output)["memory"]["total_bytes"]
@@ -64,6 +71,41 @@ def side_by_side(name: str, offline: list[str], repeats: int, scratch: Path) -> 
         ram = f"{ours.ram_bytes / 1e9:.2f} GB ({ours.ram_bytes / peer.ram_bytes:.2f}×)"
         rows.append([name, label, time, ram, f"{total / GiB:.2f} GiB ({total / theirs - 1:+.1%})"])
     return rows
+
+
+def planning(offline: list[str], repeats: int, scratch: Path) -> list[list[str]]:
+    """A whole search, and `explain` on MaxText's unchanged command, beside one of MaxText's compiles."""
+    hosts, settings = CASES["8B"]
+    unchanged = [sys.executable, "-m", "maxtext.trainers.pre_train.train_compile", *settings.split()]
+    unchanged += f"dcn_fsdp_parallelism={hosts} hardware=gpu skip_jax_distributed_system=true".split()
+    unchanged += ["compile_topology=a3", f"compile_topology_num_slices={hosts}"]
+
+    def plan() -> Run:
+        with tempfile.TemporaryDirectory() as empty:
+            words = ["-m", "llama3.1-8b", "-t", "h100-16", "max_target_length=8192", "--json", "-"]
+            return run([PODFIT, "plan", *words], {"PODFIT_CACHE_DIR": empty})
+
+    peer, planned, explained = medians(
+        repeats,
+        lambda: run([*driver(offline, hosts, scratch), *settings.split()]),
+        plan,
+        lambda: run([*offline, PODFIT, "explain", "-t", "h100-16", "--json", "-", "--", *unchanged]),
+    )
+    report = json.loads(explained.output)
+    flags = " ".join(
+        f"--{name}={str(it['value']).lower()}" for name, it in report["options"].items() if it["source"] == "podfit"
+    )
+    own = peer_bytes(run([*driver(offline, hosts, scratch), *settings.split()], {"XLA_FLAGS": flags}))
+    total, compiles = report["memory"]["total_bytes"], json.loads(planned.output)["compiles"]
+    return [
+        ["MaxText's `train_compile`", f"{peer.seconds:.1f} s", f"{own:,} bytes, with podfit's compiler options"],
+        [
+            "`podfit explain --` on it",
+            f"{explained.seconds:.1f} s ({explained.seconds / peer.seconds:.2f}×)",
+            f"{total:,} bytes",
+        ],
+        ["`podfit plan`", f"{planned.seconds:.1f} s ({planned.seconds / peer.seconds:.2f}×)", f"{compiles} compiles"],
+    ]
 
 
 def alone(repeats: int, scratch: Path) -> list[list[str]]:
@@ -97,6 +139,10 @@ def main() -> None:
             for row in side_by_side(name, arguments.offline, arguments.repeats, Path(scratch))
         ]
         print(table(["Case", "Tool", "Time", "RAM", "Memory a GPU"], rows), end="\n\n")
+        print(
+            table(["Command", "Time", "Gives"], planning(arguments.offline, arguments.repeats, Path(scratch))),
+            end="\n\n",
+        )
         print(table(["Command", "Time"], alone(arguments.repeats, Path(scratch))))
 
 

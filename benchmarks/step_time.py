@@ -13,7 +13,7 @@ from measure import table
 from scipy import optimize
 
 from podfit._src import versions
-from podfit._src.analysis import cost, dump, modules, schedule, timing
+from podfit._src.analysis import dump, modules, schedule, timing
 from podfit._src.api import dumped_target
 from podfit._src.program import Step
 from podfit._src.targets import names, speeds
@@ -33,7 +33,7 @@ class Case(NamedTuple):
     work: list[schedule.Work]
 
     def estimate(self, efficiency: Sequence[float]) -> float:
-        clock = cost.clock_for(self.target, self.step, timing.Efficiency(*efficiency))
+        clock = timing.Clock.of(self.target, self.step.dcn_groups, timing.Efficiency(*efficiency))
         return sum(clock.seconds_by_cause(self.work).values())
 
 

@@ -31,17 +31,12 @@ def analyse(
     module: Module, mesh: meshes.Mesh, step: Step, target: Target, useful: Useful | None
 ) -> tuple[list[Collective], Cost, list[Finding]]:
     work = schedule.read(module, step.kernels)
-    clock = clock_for(target, step, timing.ON_GPUS if target.platform == "gpu" else timing.NOMINAL)
+    clock = timing.Clock.of(target, step.dcn_groups)
     collectives = _collectives(module, work, mesh, step, clock)
     fields = _counts(work, useful, step.devices)
     if clock and (peak := speeds.of(target)):
         fields |= _times(clock.seconds_by_cause(work), fields["model_flops"] / peak.bf16, target, useful)
     return collectives, Cost(**fields, notes=_notes(work, target, timed=bool(clock))), _dcn_in_loop(collectives)
-
-
-def clock_for(target: Target, step: Step, efficiency: timing.Efficiency) -> timing.Clock | None:
-    nominal = speeds.of(target)
-    return timing.Clock(target, nominal, step.dcn_groups, efficiency) if nominal else None
 
 
 def _is_recomputed(instruction: Instruction) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from podfit._src.analysis.schedule import Compute, Repeat, Transfer, Wait, Work
+from podfit._src.targets import speeds as speeds_lib
 from podfit._src.targets.speeds import Speeds
 from podfit._src.targets.target import Target
 
@@ -29,10 +30,19 @@ NOMINAL = Efficiency()
 ON_GPUS = Efficiency(matmul=0.68, kernel=0.55, memory=0.89, network=0.79, overlap=0.8)
 
 
+def efficiency_on(target: Target) -> Efficiency:
+    return ON_GPUS if target.platform == "gpu" else NOMINAL
+
+
 class Clock:
     def __init__(self, target: Target, speeds: Speeds, dcn_groups: Sequence[int], efficiency: Efficiency) -> None:
         self._target, self._speeds, self._dcn_groups, self._efficiency = target, speeds, dcn_groups, efficiency
         self._launch = _LAUNCH_SECONDS if target.platform == "gpu" else 0
+
+    @classmethod
+    def of(cls, target: Target, dcn_groups: Sequence[int] = (), efficiency: Efficiency | None = None) -> "Clock | None":
+        nominal = speeds_lib.of(target)
+        return cls(target, nominal, dcn_groups, efficiency or efficiency_on(target)) if nominal else None
 
     def seconds_by_cause(self, work: list[Work]) -> dict[str, float]:
         """They add up to the whole. A transfer counts only for as long as the device waits for it."""
@@ -82,20 +92,23 @@ class Clock:
     def transferring(self, piece: Transfer) -> float:
         if piece.kind == "host":
             return piece.bytes / self._speeds.host
-        members, spanned = len(piece.groups[0]), spans(piece, self._dcn_groups)
-        near, ici, dcn = max(members // spanned, 1), self._ici_rate(piece, members // spanned), self._speeds.dcn
-        if piece.kind == "collective-permute":
-            return piece.bytes / (dcn if spanned > 1 else self._speeds.ici) / self._efficiency.network + _HOP_SECONDS
-        if piece.kind.endswith("all-to-all"):  # each device sends a part straight to every other
-            taken = piece.bytes / members * max((near - 1) / ici, (members - near) / dcn)
+        return self.collective(piece.kind, piece.bytes, len(piece.groups[0]), spans(piece, self._dcn_groups))
+
+    def collective(self, kind: str, size: float, members: int, spanned: int) -> float:
+        """Over `members` devices, which lie in `spanned` hosts or slices."""
+        near, ici, dcn = max(members // spanned, 1), self._ici_rate(members // spanned), self._speeds.dcn
+        if kind == "collective-permute":
+            return size / (dcn if spanned > 1 else self._speeds.ici) / self._efficiency.network + _HOP_SECONDS
+        if kind.endswith("all-to-all"):  # each device sends a part straight to every other
+            taken = size / members * max((near - 1) / ici, (members - near) / dcn)
             taken *= near / 4 if self._target.platform == "tpu" and spanned == 1 and near > 4 else 1
         else:  # a ring, in which the members of one host or slice share the crossing
-            taken = piece.bytes * (members - 1) / members / (min(ici, near * dcn) if spanned > 1 else ici)
-        if piece.kind == "all-reduce":  # there and back, and between hosts along a tree
+            taken = size * (members - 1) / members / (min(ici, near * dcn) if spanned > 1 else ici)
+        if kind == "all-reduce":  # there and back, and between hosts along a tree
             return 2 * (taken / self._efficiency.network + (near - 1 + math.log2(spanned)) * _HOP_SECONDS)
         return taken / self._efficiency.network + (members - 1) * _HOP_SECONDS
 
-    def _ici_rate(self, piece: Transfer, members: int) -> float:
+    def _ici_rate(self, members: int) -> float:
         """On a torus, each axis that a group fills adds its links, and a wrapped one works both ways."""
         if not (tpu := self._target.tpu):
             return self._speeds.ici

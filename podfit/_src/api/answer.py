@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+import threading
 from typing import Any
 
 from podfit._src import options as options_lib
@@ -14,6 +15,7 @@ from podfit._src.report import Report
 from podfit._src.worker import protocol
 
 DEFAULT_TIMEOUT_SECONDS = 1800.0
+_PLAN = "podfit plan"
 
 # JAX settings that choose the caller's own devices and caches. The rest change how a function traces.
 _CALLERS_OWN = ("platform", "backend", "device", "cache", "cpu_", "pjrt", "mock", "logging", "log_")
@@ -41,14 +43,31 @@ class Manner:
     use_cache: bool = True
     timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
     observer: Observer = dataclasses.field(default_factory=Observer)
+    cancelled: threading.Event | None = None
 
 
 def answer(request: Request, manner: Manner) -> Report:
-    key = None
-    if not isinstance(request.source, Program):  # a user's program can depend on anything, so it is traced first
-        key = _key(request, manner, request.flags | request.options)
+    key = _key_without_tracing(request, manner)
     cached = cache.load(key, early=manner.early) if key else None
     return _finished(request, cached or _compile(request, job(request), manner, key)[0])
+
+
+def remembered(request: Request, *, early: bool) -> Report | None:
+    """The result cache alone, which without tracing can answer only for a built-in model."""
+    key = _key_without_tracing(request, Manner())
+    report = cache.load(key, early=early) if key else None
+    return report and _finished(request, report)
+
+
+def remember(request: Request, report: Report) -> None:
+    """Keep what another machine, with the same compiler, has answered."""
+    if key := _key_without_tracing(request, Manner()):
+        cache.store(key, report.model_copy(update={"cached": False}))
+
+
+def _key_without_tracing(request: Request, manner: Manner) -> str | None:
+    """A user's program can depend on anything, so it is traced first."""
+    return None if isinstance(request.source, Program) else _key(request, manner, request.flags | request.options)
 
 
 def compile_and_keep(request: Request, manner: Manner) -> tuple[Report, list[protocol.Saved]]:
@@ -62,7 +81,7 @@ def _compile(
     request: Request, job: protocol.Job, manner: Manner, key: str | None
 ) -> tuple[Report, list[protocol.Saved]]:
     with child.spawn(job) as worker:
-        watch = Watch(request, worker, manner.timeout_seconds, manner.observer.stage)
+        watch = Watch(request, worker, manner.timeout_seconds, manner.observer.stage, manner.cancelled)
         try:
             lowered = watch.until_lowered()
             if lowered and isinstance(request.source, Program):
@@ -105,4 +124,12 @@ def job(request: Request) -> protocol.Job:
 
 
 def _finished(request: Request, report: Report) -> Report:
-    return labels.with_variable_names(report).model_copy(update={"notices": request.notices})
+    advice = report.advice
+    if report.verdict == "does_not_fit" and not any(_PLAN in step for step in advice):
+        how = (
+            "--vary finds the largest value that fits"
+            if isinstance(request.source, Program)
+            else "searches batch, remat and mesh"
+        )
+        advice = [*advice, f"{_PLAN} {how}."]
+    return labels.with_variable_names(report).model_copy(update={"notices": request.notices, "advice": advice})

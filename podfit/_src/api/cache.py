@@ -42,7 +42,7 @@ def key(target: Target, options: Options, *parts: object) -> str | None:
         versions.compiler_versions(target.platform),
         (versions.installed("optax"), versions.installed("qwix")),
         (sys.version, platform.machine()),
-        _source_hash(),
+        source_hash(with_paths=True),  # reports hold these paths
     )
     return hashlib.sha256(repr(everything).encode(errors="surrogateescape")).hexdigest()
 
@@ -87,9 +87,9 @@ def _prune() -> None:
 
 
 @functools.cache
-def _source_hash() -> str:
+def source_hash(*, with_paths: bool) -> str:
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*")):
         if path.suffix in (".py", ".tsv", ".yml"):
-            digest.update(os.fsencode(path) + path.read_bytes())  # reports hold these paths
+            digest.update(os.fsencode(path) * with_paths + path.read_bytes())
     return digest.hexdigest()

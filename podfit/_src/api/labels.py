@@ -18,7 +18,9 @@ def with_variable_names(report: Report) -> Report:
     def named(buffer: Buffer) -> Buffer:
         file, _, line = (buffer.source or "").rpartition(":")
         variable = variables_in(file).get(int(line)) if file.endswith(".py") else None
-        return buffer.model_copy(update={"name": f"{variable}: {buffer.name}"}) if variable else buffer
+        if not variable or buffer.name.startswith(f"{variable}: "):  # another machine may have named it
+            return buffer
+        return buffer.model_copy(update={"name": f"{variable}: {buffer.name}"})
 
     memory = report.memory.model_copy(update={"buffers": [named(buffer) for buffer in report.memory.buffers]})
     return report.model_copy(update={"memory": memory})

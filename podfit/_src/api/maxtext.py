@@ -1,4 +1,4 @@
-"""The command that checks MaxText's own program for a built-in model's settings."""
+"""The commands that check and run MaxText's own program for a built-in model's settings."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from podfit._src.settings.plan import Plan
 from podfit._src.targets.gpu import GPUS_PER_HOST
 from podfit._src.targets.target import Target
 
-_TRAIN_COMPILE = "python -m maxtext.trainers.pre_train.train_compile"
+_TRAIN = "python -m maxtext.trainers.pre_train.train"
 
 
 def explain_command(plan: Plan, target: Target) -> str | None:
@@ -19,7 +19,14 @@ def explain_command(plan: Plan, target: Target) -> str | None:
     if (settings := words(plan, target)) is None:
         return None
     slices = f" compile_topology_num_slices={target.slices}" * (target.slices > 1)
-    return f"podfit explain -t {target.name}{slices} -- {_TRAIN_COMPILE} {shlex.join(settings)}"
+    return f"podfit explain -t {target.name}{slices} -- {_TRAIN}_compile {shlex.join(settings)}"
+
+
+def train_command(plan: Plan, target: Target) -> str | None:
+    if (settings := words(plan, target)) is None:
+        return None
+    only_to_compile = ("compile_topology", "skip_jax_distributed_system")
+    return f"{_TRAIN} {shlex.join(word for word in settings if not word.startswith(only_to_compile))}"
 
 
 def words(plan: Plan, target: Target) -> list[str] | None:

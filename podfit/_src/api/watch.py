@@ -1,5 +1,6 @@
 """Follows one worker: its events, and its dumps as they appear."""
 
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -22,8 +23,15 @@ class _Over(Exception):
 
 
 class Watch:
-    def __init__(self, request: Request, child: Child, timeout_seconds: float, progress: Callable[[str], None]) -> None:
-        self._request, self._child, self._progress = request, child, progress
+    def __init__(
+        self,
+        request: Request,
+        child: Child,
+        timeout_seconds: float,
+        progress: Callable[[str], None],
+        cancelled: threading.Event | None,
+    ) -> None:
+        self._request, self._child, self._progress, self._cancelled = request, child, progress, cancelled
         self._timeout_seconds, self._deadline = timeout_seconds, time.monotonic() + timeout_seconds
         self.saved: dict[int, protocol.Saved] = {}
         self._stage = "starting"
@@ -84,6 +92,8 @@ class Watch:
             self._ended_by = str(over)
 
     def _next_event(self) -> protocol.Event | None:
+        if self._cancelled and self._cancelled.is_set():
+            raise _Over("It was cancelled.")
         if time.monotonic() > self._deadline:
             cause = failures.cause(self._child.log())
             raise _Over(

@@ -52,6 +52,6 @@ def check(
     with display:
         report = answer.answer(request, answer.Manner(early, not no_cache, seconds, display))
     display.result(report, gate.objections(report))
-    page.write(html, report, display)
+    page.write(html, page.of_report(report), display.say)
     json_output.write(json, report.model_dump(mode="json"))
     raise typer.Exit(gate.status(report))

@@ -49,6 +49,6 @@ def explain(
         manner = answer.Manner(timeout_seconds=seconds, observer=display)
         report = explain_command.run(asked, command, manner) if command else api.of_path(asked, Path(path).expanduser())
     display.result(report, [])
-    page.write(html, report, display)
+    page.write(html, page.of_report(report), display.say)
     json_output.write(json, report.model_dump(mode="json"))
     raise typer.Exit(gate.Gate().status(report))

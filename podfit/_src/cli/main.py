@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from podfit._src.cli import check, compile, diff, explain, inspect, models, shardings, targets, train
+from podfit._src.cli import check, compile, diff, explain, inspect, models, plan, shardings, targets, train
 from podfit._src.errors import NoAnswer, PodfitError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app.command()(check.check)
 app.command()(compile.compile)
 app.command()(inspect.inspect)
 app.command()(train.train)
+app.command()(plan.plan)
 app.command()(explain.explain)
 app.command()(shardings.shardings)
 app.command()(diff.diff)

@@ -1,27 +1,35 @@
 """The `--html` flag."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 if TYPE_CHECKING:
-    from podfit._src.render.live import Display
     from podfit._src.report import Report
 
 HtmlPath = Annotated[
-    str | None, typer.Option("--html", metavar="PATH", help="Write the report as one page that works offline.")
+    str | None, typer.Option("--html", metavar="PATH", help="Write the result as one page that works offline.")
 ]
 
 
-def write(destination: str | None, report: "Report", display: "Display") -> None:
+def write(destination: str | None, make: Callable[[str], str], say: Callable[[Any], None]) -> None:
+    """`make` is given the command that was typed."""
     if destination is None:
         return
     from podfit._src.files import write_output
-    from podfit._src.render import page
     from podfit._src.render.terminal import plain
     from podfit._src.settings.keys import without_secrets
 
-    text = page.of(report, without_secrets(["podfit", *sys.argv[1:]]))
-    write_output(destination, text.encode(errors="replace"))
-    display.say(plain(f"Wrote {destination}"))
+    write_output(destination, make(without_secrets(["podfit", *sys.argv[1:]])).encode(errors="replace"))
+    say(plain(f"Wrote {destination}"))
+
+
+def of_report(report: "Report") -> Callable[[str], str]:
+    def make(command: str) -> str:
+        from podfit._src.render import page
+
+        return page.of(report, command)
+
+    return make

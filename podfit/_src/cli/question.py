@@ -9,6 +9,7 @@ from podfit._src.errors import Faults
 if TYPE_CHECKING:
     from podfit._src.api.request import Request
     from podfit._src.options import Options
+    from podfit._src.program import Program
     from podfit._src.render.live import Display
     from podfit._src.settings.sources import Given
 
@@ -96,6 +97,19 @@ def request(
     faults: Faults,
 ) -> "Request":
     from podfit._src.api import request as request_lib
+
+    settings, program = source(words, model, target, place, argv, faults)
+    return request_lib.prepare(settings, program, options(option_words, faults), faults, from_text=True)
+
+
+def source(
+    words: list[str] | None,
+    model: str | None,
+    target: str | None,
+    place: str | None,
+    argv: tuple[str, ...],
+    faults: Faults,
+) -> tuple["Given", "Program | None"]:
     from podfit._src.program import Program
 
     settings = given(words, None if place else model, target, faults)
@@ -108,5 +122,4 @@ def request(
             faults.append("-m and --program each name what to check. Give one of them.")
     elif argv:
         faults.append("Words after -- are for a --program, and there is none.")
-
-    return request_lib.prepare(settings, program, options(option_words, faults), faults, from_text=True)
+    return settings, program

@@ -15,6 +15,20 @@ _FOLDER = Path(__file__).with_name("templates")
 
 
 def of(report: Report, command: str) -> str:
+    word, _, figures = terminal.headline(report.model_copy(update={"reason": None})).plain.partition("  ")
+    return render(
+        "page.html",
+        report=report,
+        word=word,
+        figures=figures,
+        facts=list(terminal.fact_rows(report, pending=False)),
+        cost_rows=list(costs.rows(report.cost)) if report.cost else [],
+        chart=_chart(report.memory) if report.memory and report.memory.timeline else None,
+        command=command,
+    )
+
+
+def render(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FOLDER),
         autoescape=True,
@@ -31,18 +45,8 @@ def of(report: Report, command: str) -> str:
         "percent": "{:.0%}".format,
     }
     script = (_FOLDER / "page.js").read_text(encoding="utf-8")
-    word, _, figures = terminal.headline(report.model_copy(update={"reason": None})).plain.partition("  ")
-    return environment.get_template("page.html").render(
-        report=report,
-        word=word,
-        figures=figures,
-        facts=list(terminal.fact_rows(report, pending=False)),
-        cost_rows=list(costs.rows(report.cost)) if report.cost else [],
-        chart=_chart(report.memory) if report.memory and report.memory.timeline else None,
-        command=command,
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-    )
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return environment.get_template(template).render(script=script, script_hash=digest, **values)
 
 
 def _chart(memory: Memory) -> dict[str, Any]:

@@ -70,15 +70,12 @@ def screen(report: Report, *, pending: bool = False) -> RenderableType:
     if notes := notes + (report.cost.notes if report.cost else []):
         parts += [Text(), *(plain(note, "dim") for note in notes)]
     if report.maxtext_command:
-        parts += [
-            Text("To check MaxText's own program:", "dim"),
-            _Unbroken(plain(f"  {report.maxtext_command}", "dim")),
-        ]
+        parts += [Text("To check MaxText's own program:", "dim"), Unbroken(plain(f"  {report.maxtext_command}", "dim"))]
     return Group(*parts)
 
 
 @dataclasses.dataclass
-class _Unbroken:
+class Unbroken:
     """One line however long, so that it can be copied."""
 
     text: Text

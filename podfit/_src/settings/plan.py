@@ -78,7 +78,14 @@ class Plan:
 
 
 def make(
-    settings: Settings, traits: Traits, axis_rules: Rules, target: Target, faults: Faults, notices: list[str]
+    settings: Settings,
+    traits: Traits,
+    axis_rules: Rules,
+    target: Target,
+    faults: Faults,
+    notices: list[str],
+    *,
+    suggest: bool = True,
 ) -> Plan:
     """The plan, which is sound only if no fault was added."""
     mesh_faults = Faults()
@@ -107,6 +114,9 @@ def make(
     mesh_faults += division.undivided(plan)
     if not mesh_faults:
         faults += division.too_much_replicated(plan) if not faults else []
+        return plan
+    if not suggest:
+        faults += mesh_faults
         return plan
     nearest = mesh.nearest_valid(shape, target, settings.mesh_axes, lambda it: not division.undivided(plan.over(it)))
     lines = "".join(f"\n  {each.as_words(shape) or 'every *_parallelism=1'}" for each in nearest)

@@ -13,7 +13,7 @@ _MLP = ("mlpwi_0", "mlpwi_1", "mlpwi", "mlpwo")
 _EXPERTS = ("moe_mlpwi_0", "moe_mlpwi_1", "moe_mlpwo")
 _LATENT = ("query_wa_proj", "kv_wa_proj", "mla_q", "mla_kv")
 _PROJECTIONS = (*_QKV, *_LATENT[:2], "out_proj", *_MLP, *_EXPERTS)
-_TENSORS = (LAYER_INPUT, "context", *_PROJECTIONS, *_LATENT[2:])
+TENSORS = (LAYER_INPUT, "context", *_PROJECTIONS, *_LATENT[2:])
 
 
 class Kept(NamedTuple):
@@ -39,8 +39,8 @@ POLICIES: dict[str, Kept | None] = {
 
 
 def kept(settings: Settings, model: Architecture, faults: Faults, notices: list[str]) -> Kept | None:
-    policy, absent = settings.remat_policy.lower(), _absent(model)
-    places = {name: getattr(settings, name) for name in _TENSORS}
+    policy, lacking = settings.remat_policy.lower(), absent(model)
+    places = {name: getattr(settings, name) for name in TENSORS}
     changed = [name for name, place in places.items() if place != Settings.model_fields[name].default]
     if policy == "custom":
         # Where the experts are the only MLP, recipes call their tensors by the MLP's names.
@@ -49,9 +49,9 @@ def kept(settings: Settings, model: Architecture, faults: Faults, notices: list[
             if f"moe_{name}" not in changed:
                 changed.append(f"moe_{name}")
                 places[f"moe_{name}"] = places[name]
-        if idle := [name for name in changed if name in absent]:
+        if idle := [name for name in changed if name in lacking]:
             notices.append(f"{', '.join(idle)}: no such tensor in this model, with these fused_qkv and fused_mlp.")
-        changed = [name for name in changed if name not in absent]
+        changed = [name for name in changed if name not in lacking]
         on_device, on_host = (tuple(name for name in changed if places[name] == at) for at in ("device", "offload"))
         return Kept(on_device, on_host)
     if policy not in POLICIES:
@@ -61,14 +61,14 @@ def kept(settings: Settings, model: Architecture, faults: Faults, notices: list[
     elif changed:
         notices.append(f"{', '.join(changed)}: no effect without remat_policy=custom.")
     named = POLICIES.get(policy)
-    return named and Kept(*(tuple(name for name in names if name not in absent) for names in named))
+    return named and Kept(*(tuple(name for name in names if name not in lacking) for names in named))
 
 
 def _has_mlp(model: Architecture) -> bool:
     return bool(model.dense_layers or model.traits.routing.shared_experts)
 
 
-def _absent(model: Architecture) -> tuple[str, ...]:
+def absent(model: Architecture) -> tuple[str, ...]:
     latent = model.traits.latent
     return (
         *(_QKV[:3] if model.fused_qkv else _QKV[3:]),

@@ -70,6 +70,14 @@ def _tpu(name: str, family: str, size: str, slices: int) -> Target:
     return Target(name, "tpu", generation.device_kind, tpu.devices, slices, per_host, slices, tpu=tpu)
 
 
+def of_family(name: str) -> list[str]:
+    """A family's slices, smallest first. Empty if `name` is not a family."""
+    family = _ALIASES.get(name, name)
+    if family in CARDS:
+        return [f"{family}-{count}" for count in (1, 2, 4, *range(GPUS_PER_HOST, 4097, GPUS_PER_HOST))]
+    return [f"{family}-{count}" for count in GENERATIONS[family].counts] if family in GENERATIONS else []
+
+
 class Family(NamedTuple):
     name: str
     platform: str | None

@@ -28,7 +28,7 @@ class Speeds:
         return self.bf16 / 2 if platform == "gpu" and dtype not in ("bf16", "f16") else self.bf16
 
 
-_PCIE_4, _PCIE_5 = 3.2e10, 6.4e10  # sixteen lanes
+_PCIE_4, _PCIE_5 = 1.6e10, 3.2e10  # two GPUs share sixteen lanes to the host
 # The network of an H200 or B200 host is taken to be an H100 host's.
 _OF_CARDS = {
     "a100": Speeds(3.12e14, 6.24e14, 3.12e14, 2.0e12, 3e11, 2e11 / 8, _PCIE_4),

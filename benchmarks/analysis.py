@@ -1,0 +1,60 @@
+"""The time and RAM that reading a dump takes, as unrolled layers make it grow."""
+
+import sys
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+
+from measure import run, table
+
+from podfit._src.analysis import dump, modules
+from podfit._src.api import explain, outlook
+from podfit._src.api.request import Request
+from podfit._src.errors import Faults
+from podfit._src.program import Program, Step
+
+_8B = "-m llama3.1-8b -t h100-16 dcn_fsdp_parallelism=2 per_device_batch_size=2 max_target_length=8192"
+CASES = {"8B": "", **{f"{n} unrolled layers": f"scan_layers=false base_num_decoder_layers={n}" for n in (8, 32)}}
+
+
+def measured(name: str, folder: Path) -> list[str]:
+    run(
+        [
+            sys.executable,
+            "-m",
+            "podfit",
+            "check",
+            *f"{_8B} {CASES[name]}".split(),
+            "--early",
+            "-O",
+            f"xla_dump_to={folder}",
+        ]
+    )
+    stem = modules.train_step(modules.under(folder)).stem
+    megabytes = sum(path.stat().st_size for path in dump.paths(stem) if path.exists()) / 1e6
+    question, _ = explain.question([str(folder)], (), "h100-16", None, Faults())
+
+    began = time.perf_counter()
+    explain.of_path(question, folder)
+    whole = time.perf_counter() - began
+    read, request = dump.read(stem, "gpu"), Request(Program(name), question.target, question.settings, {}, {}, [])
+    began = time.perf_counter()
+    outlook.of(request, Step(name, 16, ()), read, "")
+    of_cost = time.perf_counter() - began
+    tracemalloc.start()
+    explain.of_path(question, folder)
+    ram = tracemalloc.get_traced_memory()[1] / 1e6
+    tracemalloc.stop()
+    each = f"{whole / megabytes:.3f} s and {ram / megabytes:.1f} MB"
+    return [name, f"{megabytes:.1f} MB", f"{of_cost:.2f} s", f"{whole:.2f} s", f"{ram:.0f} MB", each]
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = [measured(name, Path(scratch) / str(index)) for index, name in enumerate(CASES)]
+    print(table(["Dump", "Size", "Collectives and time", "All analysis", "RAM", "For each MB"], rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""`podfit plan`."""
+
+import contextlib
+from typing import Annotated
+
+import typer
+
+from podfit._src.cli import json_output, page, question
+from podfit._src.errors import Faults
+
+
+def plan(
+    context: typer.Context,
+    words: question.Words = None,
+    model: question.Model = None,
+    targets: Annotated[
+        list[str] | None,
+        typer.Option(
+            "-t",
+            "--target",
+            metavar="TARGET",
+            help="Repeat it to compare. A family, such as h200, asks for its smallest slice that fits.",
+        ),
+    ] = None,
+    program: question.ProgramPlace = None,
+    options: question.OptionWords = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B|KEY=A..B", help="Values to search. A range takes the multiples of A."),
+    ] = None,
+    headroom: Annotated[
+        str | None, typer.Option(metavar="5%|2GiB", help="How much of the limit has to stay free. The default is 5%.")
+    ] = None,
+    price: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[TARGET=]PRICE", help="Of a chip-hour, for the cost of a billion tokens."),
+    ] = None,
+    budget: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Give the best so far after this long.")
+    ] = None,
+    jobs: Annotated[int, typer.Option(metavar="N", min=1, help="Compile this many at once, as far as RAM allows.")] = 1,
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Compile on this Dask cluster.")] = None,
+    output: Annotated[
+        str | None, typer.Option("-o", "--output", metavar="PATH", help="Write the first row's settings as YAML.")
+    ] = None,
+    html: page.HtmlPath = None,
+    json: json_output.JsonPath = None,
+) -> None:
+    """Find the fastest settings that fit. What you set stays fixed.
+
+    \b
+    podfit plan -m llama3.1-70b -t h100-128 max_target_length=8192
+    podfit plan --program step.py:build -t h100-8 --vary batch=8..512 --vary remat=true,false
+    """
+    from podfit._src.planner import question as question_lib
+
+    faults = Faults()
+    if budget is not None and not budget > 0:
+        faults.append(f"--budget {budget:g}: it must be more than 0 seconds.")
+    given, source = question.source(words, model, None, program, context.obj or (), faults)
+    asked = question_lib.parse(
+        given,
+        source,
+        question.options(options, faults),
+        faults,
+        targets=targets or [],
+        vary=vary or [],
+        headroom=headroom,
+        prices=price or [],
+    )
+    for word in words or ():
+        json_output.refuse_overwriting(output, word)
+    faults.raise_any()
+
+    from podfit._src.planner import cluster, runners, search
+    from podfit._src.render import live, plan_page, plans
+    from podfit._src.render.terminal import plain
+
+    platforms = search.platforms(asked)
+    runner: runners.Runner = cluster.Cluster(scheduler, platforms) if scheduler else runners.Local(jobs)
+    with contextlib.closing(runner), plans.PlanDisplay() as display:
+        result = search.Search(asked, runner, budget, display.show).run()
+    live.print_notices(display.err, result.notices)
+    out = live.console()
+    out.quiet = json == "-"
+    live.show_unfolded(out, plans.screen(result))
+    if output and result.candidates:
+        json_output.write_text(output, result.candidates[0].as_yaml())
+        out.print(plain(f"\nWrote {output}"), soft_wrap=True)
+    page.write(html, lambda command: plan_page.of(result, command), out.print)
+    json_output.write(json, result.as_json())
+    raise typer.Exit(result.status)

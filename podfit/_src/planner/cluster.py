@@ -1,0 +1,111 @@
+"""Runs tasks on a Dask cluster. Its scheduler gives a lost worker's task to another."""
+
+import contextlib
+import logging
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from podfit._src import versions
+from podfit._src.api import answer, cache
+from podfit._src.errors import NoAnswer, PodfitError
+from podfit._src.planner.runners import Pending
+from podfit._src.planner.tasks import Outcome, Task
+from podfit._src.report import Report
+
+_CONNECT_SECONDS = 10
+_RUN = "import pickle, sys; pickle.dump(pickle.load(sys.stdin.buffer).run(), sys.stdout.buffer)"
+# These change the answer, so a task takes them from the machine that asks and from nowhere else.
+_TRAVEL = ("XLA_", "LIBTPU_", "JAX_", "M_")
+
+
+class Cluster:
+    def __init__(self, address: str, platforms: Sequence[str]) -> None:
+        versions.require_extra("dask", "distributed")
+        import distributed
+
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        try:
+            self._client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise PodfitError(f"--scheduler {address[:200]}: no Dask scheduler answers there ({error}).") from None
+        ours = compilers(platforms)
+        theirs = self._client.run(compilers, platforms, on_error="return")
+        self._workers = [worker for worker, found in theirs.items() if found == ours]
+        self.notices = [_refusal(worker, found, ours) for worker, found in theirs.items() if found != ours]
+        self._futures: list[Any] = []
+        if not self._workers:
+            self.close()
+            raise PodfitError(*self.notices, f"--scheduler {address}: it has no worker that podfit can use.")
+
+    @property
+    def width(self) -> int:
+        alive = sum(self._client.nthreads(self._workers).values())
+        if not alive:
+            raise NoAnswer("Every Dask worker is lost. What they finished is in the result cache.")
+        return alive
+
+    def submit(self, task: Task) -> Pending:
+        with contextlib.suppress(PodfitError):  # the worker will say so
+            if report := answer.remembered(task.request(), early=task.early):
+                known: Future[Outcome] = Future()
+                known.set_result(report)
+                return known
+        variables = {name: value for name, value in os.environ.items() if name.startswith(_TRAVEL)}
+        # As bytes, so that the scheduler needs no podfit of its own.
+        future = self._client.submit(_runner(), pickle.dumps(task), variables, workers=self._workers, pure=False)
+        self._futures.append(future)
+        return _Remote(task, future)
+
+    def cancel(self) -> None:
+        self._client.cancel(self._futures)
+
+    def close(self) -> None:
+        self._client.close()
+
+
+class _Remote:
+    def __init__(self, task: Task, future: Any) -> None:
+        self._task, self._future = task, future
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def result(self) -> Outcome:
+        try:
+            outcome = pickle.loads(self._future.result())
+        except Exception as error:  # whatever a worker raised, or Dask's word that it keeps killing them
+            raise NoAnswer(f"A Dask worker failed: {error}") from None
+        if isinstance(outcome, Report):
+            answer.remember(self._task.request(), outcome)
+        return outcome
+
+
+def compilers(platforms: Sequence[str]) -> dict[str, str]:
+    found = {name: it for platform in platforms for name, it in versions.compiler_versions(platform).items()}
+    return found | {"podfit's source": cache.source_hash(with_paths=False)[:12]}
+
+
+def _refusal(worker: str, theirs: Any, ours: dict[str, str]) -> str:
+    if not isinstance(theirs, dict):
+        return f"The worker {worker} is not used: it cannot import podfit."
+    differing = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+    return f"The worker {worker} is not used: " + ", ".join(
+        f"{name} is {theirs.get(name, 'missing')} there and {ours.get(name, 'missing')} here" for name in differing
+    )
+
+
+def _runner() -> Any:
+    def run(task: bytes, variables: dict[str, str]) -> bytes:
+        """In a process of its own, since a worker's threads share one environment."""
+        own = {name: value for name, value in os.environ.items() if not name.startswith(_TRAVEL)}
+        done = subprocess.run([sys.executable, "-P", "-c", _RUN], input=task, capture_output=True, env=own | variables)
+        if done.returncode:
+            raise RuntimeError(done.stderr.decode(errors="replace")[-1000:])
+        return done.stdout
+
+    return run  # a local function travels by value

@@ -1,0 +1,112 @@
+"""What `podfit plan` is asked, with every fault in it found before anything starts."""
+
+import dataclasses
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from podfit._src.api.gate import Gate, Margin
+from podfit._src.errors import Faults, PodfitError
+from podfit._src.options import Options
+from podfit._src.program import Program
+from podfit._src.settings import text
+from podfit._src.settings.sources import Given
+from podfit._src.targets import names
+
+DEFAULT_HEADROOM = "5%"
+MAX_POINTS = 4096  # of all that --vary names
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    given: Given  # without a target
+    program: Program | None
+    options: Options
+    targets: list[str]  # names or families
+    vary: dict[str, list[Any]]
+    headroom: Margin
+    prices: dict[str | None, float]  # of a chip-hour, by target or family. None is for all others
+
+    def variants(self, without: str | None = None) -> list[dict[str, Any]]:
+        keys = [key for key in self.vary if key != without]
+        return [dict(zip(keys, values, strict=True)) for values in itertools.product(*map(self.vary.get, keys))]  # type: ignore[arg-type]
+
+    def price_of(self, target: str) -> float | None:
+        return next((self.prices[key] for key in (target, target.rpartition("-")[0], None) if key in self.prices), None)
+
+
+def parse(
+    given: Given,
+    program: Program | None,
+    options: Options,
+    faults: Faults,
+    *,
+    targets: Sequence[str],
+    vary: Sequence[str],
+    headroom: str | None,
+    prices: Sequence[str],
+) -> Question:
+    named = text.typed({**given.file, **given.command}.get("compile_topology"))
+    targets = list(dict.fromkeys(str(name).strip().lower() for name in targets or [named] if name))
+    if not targets:
+        faults.append("No target. Give one with -t, such as -t h100-8, or a family, such as -t h100.")
+    for name in targets:
+        with faults.gathering():
+            names.of_family(name) or names.resolve(name)
+    values: dict[str, list[Any]] = {}
+    for word in vary:
+        with faults.gathering():
+            key, listed = _varied(word)
+            if key in values or key in given.command:
+                raise PodfitError(f"--vary {key}: it is given twice. Fix it, or vary it once.")
+            if key in ("model_name", "compile_topology"):
+                raise PodfitError(f"--vary {key}: a plan is for one model, and -t can be repeated.")
+            values[key] = listed
+    if math.prod(map(len, values.values())) > MAX_POINTS:
+        faults.append(f"--vary names more than the limit of {MAX_POINTS:,} combinations.")
+    if program and not vary:
+        faults.append("A --program needs --vary, such as --vary batch=8..512 --vary remat=true,false.")
+    margin = Gate.parse(headroom or DEFAULT_HEADROOM, (), faults).headroom
+    return Question(_without_target(given), program, options, targets, values, margin, _prices(prices, targets, faults))
+
+
+def _without_target(given: Given) -> Given:
+    def rest(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if key != "compile_topology"}
+
+    return Given(rest(given.file), rest(given.command))
+
+
+def _varied(word: str) -> tuple[str, list[Any]]:
+    """`key=a,b,c`, or `key=first..last`, whose step is `first` unless `:step` follows."""
+    key, equals, values = (part.strip() for part in word.partition("="))
+    if not (key and equals and values):
+        raise PodfitError(f"--vary {word[:80]}: write key=a,b,c or key=first..last.")
+    if ".." not in values or "/" in values:
+        listed = text.typed(text.parse_value(f"[{values.removeprefix('[').removesuffix(']')}]", f"--vary {key}"))
+        if not listed:
+            raise PodfitError(f"--vary {key}: it names no value.")
+        return key, list({repr(value): value for value in listed}.values())
+    number = r"\s*(\d[\d_]{0,17})\s*"
+    if not (ends := re.fullmatch(rf"{number}\.\.{number}(?::{number})?", values)):
+        raise PodfitError(f"--vary {word[:80]}: a range is first..last or first..last:step, in whole numbers.")
+    first, last, step = (int(part.replace("_", "")) for part in ends.groups(ends[1] if ends[1].strip("0") else "1"))
+    if last < first or not step or (last - first) // step >= MAX_POINTS:
+        raise PodfitError(f"--vary {word[:80]}: it must rise, in from 1 to {MAX_POINTS:,} steps.")
+    return key, list(range(first, last + 1, step))
+
+
+def _prices(words: Sequence[str], targets: list[str], faults: Faults) -> dict[str | None, float]:
+    prices: dict[str | None, float] = {}
+    known = {part for name in targets for part in (name, name.rpartition("-")[0]) if part}
+    for word in words:
+        name, _, amount = word.lower().rpartition("=")
+        price = text.typed(amount.strip().lstrip("$€£"))
+        if type(price) not in (int, float) or not 0 < price < math.inf or (name and name not in known):
+            faults.append(
+                f"--price {word[:80]}: give the price of a chip-hour, as 2.5, or as {min(known, default='h100')}=2.5."
+            )
+        prices[name or None] = price
+    return prices

@@ -1,0 +1,187 @@
+"""What a search has found so far."""
+
+import dataclasses
+import json
+import shlex
+from typing import Any
+
+import yaml
+
+from podfit._src.analysis import timing
+from podfit._src.api import maxtext
+from podfit._src.planner.of_program import size_key
+from podfit._src.planner.question import Question
+from podfit._src.planner.tasks import Task
+from podfit._src.report import SCHEMA_VERSION, Report
+from podfit._src.settings import keys, text
+from podfit._src.settings.plan import Plan
+
+_WHY = {
+    timing.MEMORY: "more memory traffic",
+    timing.HOST_OFFLOAD: "waits for the host",
+    timing.COMMUNICATION: "more exposed communication",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """A point that has been through the compiler."""
+
+    task: Task
+    report: Report
+    objection: str | None  # None if it fits, with the headroom
+    billion_tokens_cost: float | None = None
+
+    @property
+    def total_bytes(self) -> int | None:
+        return self.report.memory.total_bytes if self.report.memory else None
+
+    @property
+    def step_seconds(self) -> float | None:
+        return self.report.cost.step_seconds if self.report.cost else None
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return self.report.cost.tokens_per_second if self.report.cost else None
+
+    @property
+    def share_of_limit(self) -> float:
+        memory = self.report.memory
+        return memory.total_bytes / memory.limit_bytes if memory and memory.limit_bytes else float("inf")
+
+    def settings(self, *, with_file: bool = True) -> dict[str, Any]:
+        """The user's own and the search's, without the model and the target."""
+        given = self.task.given
+        values = {**(given.file if with_file else {}), **given.command, **self.task.chosen}
+        if not self.task.program:  # a copied base.yml's defaults are no choices, and a token is never stored
+            kept = (
+                key
+                for key in values
+                if key in self.task.chosen or key in given.command or not keys.at_default(key, values[key])
+            )
+            values = {key: values[key] for key in kept if key != "model_name" and not key.startswith("hf_")}
+        return text.typed(values)
+
+    def as_yaml(self) -> str:
+        head = {} if self.task.program or not self.report.model else {"model_name": self.report.model.name}
+        options = {name: choice.value for name, choice in self.task.options.items()}
+        values = head | {"compile_topology": self.task.target} | self.settings()
+        if options:
+            values["compiler_options"] = (values.get("compiler_options") or {}) | options
+        return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+    def commands(self) -> dict[str, str]:
+        task, model = self.task, self.report.model
+        source = ["--program", task.program.label] if task.program else ["-m", model.name if model else "default"]
+        words = [f"{key}={_word(value)}" for key, value in self.settings().items()]
+        words += [word for name, choice in task.options.items() for word in ("-O", f"{name}={choice.value}")]
+        words += ["--", *task.program.argv] if task.program and task.program.argv else []
+        commands = {"podfit": shlex.join(["podfit", "check", *source, "-t", task.target, *words])}
+        request = task.request()
+        if isinstance(request.source, Plan) and (train := maxtext.train_command(request.source, request.target)):
+            commands |= {"maxtext": train, "explain": self.report.maxtext_command or ""}
+        return commands
+
+
+def _word(value: Any) -> str:
+    return value if isinstance(value, str) and text.typed(value) == value else json.dumps(value, separators=(",", ":"))
+
+
+@dataclasses.dataclass
+class Result:
+    question: Question
+    rows: dict[str, Row] = dataclasses.field(default_factory=dict)
+    compiles: int = 0
+    cached: int = 0
+    ended: str | None = None  # why the search did not finish
+    notices: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def candidates(self) -> list[Row]:
+        """Best first: the fastest, or for a program the largest."""
+        fitting, size = [row for row in self.rows.values() if not row.objection], size_key(self.question)
+        if self.question.program:
+            return sorted(fitting, key=lambda row: (-row.task.chosen.get(size or "", 0), row.step_seconds or 0))
+        return sorted(fitting, key=lambda row: -(row.tokens_per_second or 0))
+
+    @property
+    def rejected(self) -> list[Row]:
+        """Nearest first."""
+        return sorted((row for row in self.rows.values() if row.objection), key=lambda row: row.share_of_limit)
+
+    @property
+    def status(self) -> int:
+        if self.candidates:
+            return 0
+        return 1 if not self.ended and any(row.report.verdict != "no_answer" for row in self.rejected) else 3
+
+    def why_slower(self, row: Row) -> str:
+        first = self.candidates[0]
+        if row is first:
+            return ""
+        if self.question.program:
+            size = size_key(self.question)
+            return f"a smaller {size}" if size and row.task.chosen[size] < first.task.chosen[size] else "a longer step"
+        ours, best = row.report.cost, first.report.cost
+        if not (ours and best and ours.tokens_per_second and best.tokens_per_second):
+            return ""
+        gap = f"{ours.tokens_per_second / best.tokens_per_second - 1:+.1%}"
+        if row.task.target != first.task.target:
+            fewer = row.report.target.devices < first.report.target.devices
+            return f"{gap}: {'fewer devices' if fewer else 'slower for each device'}"
+        # In seconds for one token.
+        ours_by, best_by = (
+            {
+                cause: taken / sum(it.seconds_by_cause.values()) / (it.tokens_per_second or 1)
+                for cause, taken in it.seconds_by_cause.items()
+            }
+            for it in (ours, best)
+        )
+        cause = max(ours_by, key=lambda name: ours_by[name] - best_by[name])
+        again = ours.recomputed_flops / ours.flops > best.recomputed_flops / best.flops
+        return f"{gap}: {_WHY.get(cause) or ('more recomputation' if again else 'more compute')}"
+
+    def as_json(self) -> dict[str, Any]:
+        def fields(row: Row) -> dict[str, Any]:
+            memory, model = row.report.memory, row.report.model
+            return {
+                "target": row.task.target,
+                "settings": row.settings(),
+                "total_bytes": row.total_bytes,
+                "limit_bytes": memory and memory.limit_bytes,
+                "host_bytes": memory and memory.host_bytes,
+                "step_seconds": row.step_seconds,
+                "tokens_per_second": row.tokens_per_second,
+                "global_batch_size": model and model.global_batch_size,
+                "billion_tokens_cost": row.billion_tokens_cost,
+                "confirmed": not row.objection,
+                "stage": row.report.stage,
+            }
+
+        candidates = self.candidates
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "compiles": self.compiles,
+            "cached": self.cached,
+            "ended": self.ended,
+            "headroom": {"share": self.question.headroom.share, "bytes": self.question.headroom.bytes},
+            "candidates": [fields(row) | {"why_slower": self.why_slower(row) or None} for row in candidates],
+            "rejected": [fields(row) | {"reason": row.objection} for row in self.rejected],
+            "commands": candidates[0].commands() if candidates else {},
+            "advice": self.advice,
+            "notices": self.notices,
+        }
+
+    @property
+    def advice(self) -> list[str]:
+        """What would make the nearest point fit, when none does."""
+        if self.candidates or not self.rejected or not self.rejected[0].report.memory:
+            return []
+        nearest = self.rejected[0]
+        family = nearest.task.target.rpartition("-")[0]
+        steps = [step for step in nearest.report.advice if "podfit plan" not in step]
+        if nearest.report.verdict == "fits":
+            return ["It fits, but without the headroom. Lower --headroom."]
+        return steps + [f"-t {family} finds the smallest slice that fits."] * bool(
+            family and family not in (*self.question.targets, "cpu")
+        )

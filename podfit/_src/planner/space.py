@@ -1,0 +1,120 @@
+"""The settings that are open for a built-in model: meshes, batches, what is kept, and what is offloaded."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from podfit._src.errors import Faults
+from podfit._src.settings import mesh, plan, remat, rules
+from podfit._src.settings.plan import Plan
+from podfit._src.settings.resolve import ModelSettings
+from podfit._src.targets.target import Target
+
+Chosen = dict[str, Any]
+
+_BATCHES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 64, 96, 128)  # for each group of devices
+_TILINGS = (1, 4, 16)
+_MOST_TENSOR = 16
+_LONG_SEQUENCE = 16_384  # shorter ones are not split
+
+
+class Batch(NamedTuple):
+    chosen: Chosen
+    microbatch: int
+    accumulation: int
+
+
+def meshes(model: ModelSettings, target: Target, faults: Faults) -> Iterator[tuple[Chosen, Plan]]:
+    """Each valid mesh, with a plan over it whose batch is only a stand-in. `faults` gets why the first is not valid."""
+    settings, fixed = model.settings, model.settings.model_fields_set
+    sparse, long = settings.num_experts > 1, settings.max_target_length >= _LONG_SEQUENCE
+    # The defaults give the rest of a host or slice to FSDP, and the rest of the network to data parallelism.
+    links = (
+        ("ici", target.ici_devices, ["data", "tensor", *["expert"] * sparse, *["context"] * long]),
+        ("dcn", target.dcn_groups, ["fsdp", *["expert"] * sparse]),
+    )
+    choices = []
+    for link, count, axes in links:
+        open_axes = [axis for axis in axes if mesh.key(link, axis) not in fixed and axis in settings.mesh_axes]
+        shapes = (sizes for sizes in mesh.factorings(count, [*open_axes, "stage"]) if sizes["tensor"] <= _MOST_TENSOR)
+        choices.append(
+            [{mesh.key(link, axis): sizes[axis] for axis in open_axes if sizes[axis] > 1} for sizes in shapes]
+        )
+    # Every mesh divides this batch, unless the user has fixed another.
+    batch = {} if "per_device_batch_size" in fixed else {"per_device_batch_size": 1, "global_batch_size": None}
+    if batch and settings.num_pipeline_microbatches:
+        batch["per_device_batch_size"] = settings.num_pipeline_microbatches
+    for ici, dcn in sorted(itertools.product(*choices), key=lambda pair: len(pair[0]) + len(pair[1])):
+        if "ici_data_parallelism" in ici and "dcn_fsdp_parallelism" in dcn:
+            continue  # the same split with FSDP on the fast link is never slower
+        found = Faults()
+        trial = settings.model_copy(update=ici | dcn | batch)
+        planned = plan.make(trial, model.traits, model.rules, target, found, [], suggest=False)
+        if not found:
+            yield ici | dcn, dataclasses.replace(planned, settings=settings.model_copy(update=ici | dcn))
+        elif not faults:
+            faults += found
+
+
+def batches(planned: Plan) -> list[Batch]:
+    settings, fixed = planned.settings, planned.settings.model_fields_set
+    if "per_device_batch_size" in fixed:
+        return [Batch({}, planned.microbatch, planned.accumulation)]
+    devices = math.prod(planned.mesh.sizes.values())
+    unit = math.lcm(*(planned.ways(planned.spec(axes, in_stage=True)[0]) for axes in rules.ACTIVATIONS))
+    unit *= planned.pipeline_microbatches if planned.model.stages > 1 else 1
+    steps, total = settings.gradient_accumulation_steps, settings.global_batch_size
+    if not total:
+        sizes = [(unit * count, steps) for count in _BATCHES]
+    else:
+        passes = [steps] if "gradient_accumulation_steps" in fixed else range(1, min(total // unit, 1024) + 1)
+        sizes = [(total // count, count) for count in passes if total % (count * unit) == 0]
+    return [
+        Batch(
+            {"per_device_batch_size": microbatch // devices if microbatch % devices == 0 else microbatch / devices}
+            | ({"gradient_accumulation_steps": count} if count != steps else {}),
+            microbatch,
+            count,
+        )
+        for microbatch, count in sizes
+    ]
+
+
+def remats(planned: Plan) -> list[tuple[Chosen, remat.Kept | None]]:
+    """Every way to place the tensors that save work when kept. Queries, keys and values go together."""
+    settings, fixed = planned.settings, planned.settings.model_fields_set
+    if "remat_policy" in fixed and settings.remat_policy.lower() != "custom":
+        return [({}, planned.kept)]
+    groups = [["query_proj", "key_proj", "value_proj", "qkv_proj"], ["out_proj"], ["mlpwi_0", "moe_mlpwi_0", "mlpwi"]]
+    groups += [["mlpwi_1", "moe_mlpwi_1"], ["moe_mlpwo"]]
+    # Only these kernels can start their backward pass from a kept context.
+    groups += [["context"]] * (planned.attention in ("pallas_flash", "splash"))
+    taken = {*fixed, *remat.absent(planned.model)}
+    groups = [names for group in groups if (names := [name for name in group if name not in taken])]
+    inputs: list[Chosen] = [{}, *[{remat.LAYER_INPUT: "offload"}] * (remat.LAYER_INPUT not in fixed)]
+    untouched = not fixed & {"remat_policy", *remat.TENSORS}
+    found: list[tuple[Chosen, remat.Kept | None]] = [({"remat_policy": "none"}, None)] * untouched
+    for layer_input, places in itertools.product(
+        inputs, itertools.product(("remat", "device", "offload"), repeat=len(groups))
+    ):
+        chosen = layer_input | {
+            name: at for names, at in zip(groups, places, strict=True) for name in names if at != "remat"
+        }
+        policy = {} if "remat_policy" in fixed else {"remat_policy": "custom" if chosen or not untouched else "full"}
+        found.append(
+            (policy | chosen, remat.kept(settings.model_copy(update=policy | chosen), planned.model, Faults(), []))
+        )
+    return found
+
+
+def savings(planned: Plan) -> list[Chosen]:
+    """Ways to save memory outside the layers."""
+    settings, fixed = planned.settings, planned.settings.model_fields_set
+    own_length = settings.max_target_length // planned.ways(planned.spec(rules.LOGITS)[1])
+    tilings = [{"num_vocab_tiling": count} for count in _TILINGS[1:] if own_length % count == 0]
+    sharding = [{"shard_optimizer_over_data": True}] * (planned.mesh.sizes["data"] > 1)
+    of_optimizer = [*sharding, {"optimizer_memory_host_offload": True}]
+    options = ([{}, *(each for each in kind if not each.keys() & fixed)] for kind in (tilings, of_optimizer))
+    return [one | other for one, other in itertools.product(*options)]
