@@ -62,9 +62,9 @@ class ModelSearch:
             return
         table = {name: np.concatenate(parts) for name, parts in columns.items()}
         self.points = len(table["tokens"])
-        memory = sum(table[f"memory {name}"] for name in _OF_MEMORY)
-        # The smallest stays whatever its size, to show how near it comes.
-        keep = (memory <= max(_HOPELESS * room_bytes, memory.min())) & (table["host"] <= max(1, table["host"].min()))
+        memory = np.sum([table[f"memory {name}"] for name in _OF_MEMORY], axis=0)
+        keep = table["host"] <= max(1, table["host"].min())
+        keep &= memory <= max(_HOPELESS * room_bytes, memory[keep].min())  # the smallest stays, to show how near it is
         self._table = table = {name: values[keep] for name, values in table.items()}
         self._memory = _belief(table, "memory", _OF_MEMORY, 0.02)
         self._seconds = _belief(

@@ -65,7 +65,7 @@ class Row:
     def as_yaml(self) -> str:
         head = {} if self.task.program or not self.report.model else {"model_name": self.report.model.name}
         options = {name: choice.value for name, choice in self.task.options.items()}
-        values = head | {"compile_topology": self.task.target} | self.settings()
+        values: dict[str, Any] = head | {"compile_topology": self.task.target} | self.settings()
         if options:
             values["compiler_options"] = (values.get("compiler_options") or {}) | options
         return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

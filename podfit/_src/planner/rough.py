@@ -43,7 +43,7 @@ def keeping(plan: Plan, kept: remat.Kept | None) -> Keeping:
     query, key, value = model.heads * model.head_dim, model.kv_heads * model.head_dim, model.kv_heads * model.value_dim
     context = model.heads * model.value_dim
     # Each tensor's elements, and the width that its matmul sums over. The MLP's own output is never needed again.
-    tensors = {
+    tensors: dict[str, tuple[float, float]] = {
         "out_proj": (width, context),
         "context": (context, 0),
         "moe_mlpwo": (width * model.chosen_experts, model.expert_mlp),
@@ -162,7 +162,7 @@ class Arithmetic:
             "activations": (elements * by_element + 10 * tokens * model.vocabulary * self._item) / bandwidth,
             "weights": (7 * self._gathered * self._item + 20 * self._held * self._passes**0) / bandwidth,
         }
-        busy = sum(parts.values())
+        busy = sum(parts.values(), np.zeros(()))
         copying = 2 * keep.on_host * by_element / nominal.host
         parts |= self._communication(busy) | {"offload": 0.3 * copying + np.maximum(copying - 0.6 * busy, 0)}
         update = 4 * moments / bandwidth + 2 * moments * self._offloaded / nominal.host
