@@ -108,7 +108,8 @@ def test_tpu_output_with_no_answer(shared, tmp_path):
             "does_not_fit",
         ),
         ("RESOURCE_EXHAUSTED: Out of host memory while trying to allocate 2.00GiB.", "no_answer"),
-        ("RESOURCE_EXHAUSTED: quota exceeded", "no_answer"),
+        ("RESOURCE_EXHAUSTED: Failed to allocate request for 2.00GiB (2147483648B) on device 0", "does_not_fit"),
+        ("RESOURCE_EXHAUSTED: Out of memory while trying to allocate ... bytes", "no_answer"),
     ],
 )
 def test_logs(tmp_path, text, verdict):
@@ -133,7 +134,10 @@ def test_a_command_is_ended_at_its_train_step(tmp_path, words, verdict, devices)
 
 def test_a_command_that_fails_first_is_no_answer(tmp_path):
     done = podfit_cli("explain", "-t", "h100-8", "--", sys.executable, TOOL, tmp_path / "pid", "fail")
-    assert (done.returncode, "The data is not there." in " ".join(done.stdout.split())) == (3, True)
+    assert (done.returncode, f"not there. (at {line_of('raise File', TOOL)}" in " ".join(done.stdout.split())) == (
+        3,
+        True,
+    )
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,12 @@ def test_gpus_get_8_bit_matmuls(kind, matmul, tmp_path):
     assert len(re.findall(matmul, module)) >= 3 * 7 - 4  # forward and two gradients; the compiler joins a few
 
 
+def test_a_quantized_pipeline_trains_in_bfloat16():
+    words = "ici_pipeline_parallelism=2 dtype=bfloat16 shard_mode=explicit quantization=int8 remat_policy=none"
+    losses = trained("dense", words, "cpu-4")[2]
+    assert losses[-1] < losses[0] - 0.1
+
+
 def test_a_full_expert_drops_the_later_tokens():
     place, totals = routing.queue(np.array([[[0, 1], [1, 2], [1, 0]]], np.int32), 4)
     assert (place.tolist(), totals.tolist()) == ([[[0, 0], [1, 0], [2, 1]]], [[2, 3, 1, 0]])

@@ -95,6 +95,13 @@ def divert_jitted_calls(wanted: Callable[[Any, list[Any], list[Any]], bool], ins
     pjit._run_python_pjit = run_or_divert  # type: ignore[assignment]
 
 
+def wrap_array_maker(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """JAX itself makes sharded arrays through this function, as for `zeros_like` and a process's local data."""
+    from jax._src import array
+
+    jax.make_array_from_callback = array.make_array_from_callback = wrap(array.make_array_from_callback)
+
+
 def _shards_anything(call: dict[str, Any]) -> bool:
     """If so, running it on one CPU would lose the sharding that a step is later traced with."""
     inner = [sharding for sharding, _ in dispatch.get_intermediate_shardings(call["jaxpr"].jaxpr)]

@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+import time
 from pathlib import Path
 
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
@@ -15,10 +16,18 @@ from jax.sharding import PartitionSpec as P
 
 Path(sys.argv[1]).write_text(str(os.getpid()))
 split = NamedSharding(Mesh(np.array(jax.devices()), ("fsdp",)), P("fsdp"))
-params = jax.jit(lambda key: jax.random.normal(key, (512, 256)), out_shardings=split)(jax.random.key(0))
-batch = jax.device_put(jnp.ones((64, 512)) * 2, split)
+
+
+def create_train_state(key):
+    return jax.random.normal(key, (512, 256))
+
+
+params = jax.jit(create_train_state, out_shardings=split)(jax.random.key(0))
+moments = jnp.zeros_like(jax.device_put(jnp.ones((64, 512)) * 2, split))
+batch = jax.make_array_from_process_local_data(split, np.ones((64, 512), np.float32), (64, 512))
+time.sleep(1)
 if "fail" in sys.argv:
-    raise SystemExit("The data is not there.")
+    raise FileNotFoundError("The data is not there.")
 
 
 def loss(params, batch):

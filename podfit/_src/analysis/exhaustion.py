@@ -7,8 +7,10 @@ from podfit._src.analysis import failures, roles, shapes
 from podfit._src.analysis.memory import Held
 from podfit._src.targets.target import Platform
 
-_SIZE = r"([\d.]+) ?([KMGT]?)i?(?:B|bytes)?"
-_AT_RUN_TIME = re.compile(rf"RESOURCE_EXHAUSTED.*?(?:trying|[Aa]ttempting) to (?:allocate|reserve) {_SIZE}")
+_SIZE = r"(\d+(?:\.\d+)?) ?([KMGT]?)i?(?:B|bytes)?"
+_AT_RUN_TIME = re.compile(
+    rf"RESOURCE_EXHAUSTED.*?(?:to (?:allocate|reserve)(?: request for)?|memory allocating) {_SIZE}"
+)
 _ALLOCATION = re.compile(rf"^\s*\d+\. Size: {_SIZE}\n(.*?)^\s*={{5,}}", re.DOTALL | re.MULTILINE)
 
 
@@ -28,7 +30,7 @@ def read(log: str) -> Exhaustion | None:
         return Exhaustion(log[start.start() if start else 0 :], found.space, "tpu", *found[1:], largest)
     if (failed := _AT_RUN_TIME.search(log)) and not re.search(r"\bhost\b|pinned", failed[0], re.IGNORECASE):
         line = log[failed.start() :].partition("\n")[0]
-        platform: Platform = "gpu" if "trying" in failed[0] else "tpu"
+        platform: Platform = "tpu" if "ttempting" in failed[0] else "cpu" if "allocating" in failed[0] else "gpu"
         return Exhaustion(line, "hbm", platform, failures.size(failed[1], failed[2]), None, [])
     return None
 

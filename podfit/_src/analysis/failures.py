@@ -3,7 +3,9 @@
 import re
 from typing import NamedTuple
 
-_SIZE = r"([\d.]+)([KMGT]?)B?"
+from podfit._src.analysis import origins
+
+_SIZE = r"(\d+(?:\.\d+)?)([KMGT]?)B?"
 _EXHAUSTED = (
     rf"Used {_SIZE} of {_SIZE} \w+",
     rf"temporaries\s+\({_SIZE}\)\s+exceeds available \w+\s+\({_SIZE}\)",
@@ -62,6 +64,16 @@ def cause(log: str) -> str:
         return (fatal[1] or fatal[2]).strip()[:500]
     lines = [line.strip() for line in log.splitlines() if line.strip()]
     return lines[-1][:500] if lines else ""
+
+
+def raised(log: str) -> str:
+    """A Python traceback's error, with the last line in it that is not a library's."""
+    if not (last := log.rpartition("Traceback (most recent call last):")[2] if "Traceback (most" in log else ""):
+        return ""
+    error = re.search(r"^\S.*", last, re.MULTILINE)
+    frames = re.findall(r'^  File "(.*)", line (\d+).*\n(?:    (.*))?', last, re.MULTILINE)
+    own = [f" (at {file}:{line}: {code})" for file, line, code in frames if origins.is_own_file(file, "")]
+    return f"{error[0][:300] if error else ''}{''.join(own[-1:])}"
 
 
 def size(number: str, unit: str) -> int:

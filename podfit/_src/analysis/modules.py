@@ -9,8 +9,8 @@ from podfit._src.analysis import dump
 from podfit._src.targets.target import Platform
 
 _FILE = re.compile(r"(.*?\.)(?:((?:[^.]*|\w+\.\d+\w*_gpu_)after_optimizations)(?:-[\w-]+)?|before_optimizations)\.txt")
-_TRAINS = re.compile(r"train|step|(?<!dynamic_)update")
-_DOES_NOT = re.compile(r"init|eval|decode|generate|predict|restore")
+_TRAINS = re.compile(r"(?<![a-z])(?:train|step|(?<!dynamic_)update)")
+_DOES_NOT = re.compile(r"init|create|make|load|restore|state|eval|decode|generate|predict")
 MAX_DEPTH = 3
 
 
@@ -41,7 +41,7 @@ class Dumped:
 
     @property
     def is_surely_training(self) -> bool:
-        return self.has_a_steps_name and (self.has_backward_pass or "train" in self.name.lower())
+        return self.has_a_steps_name and (self.has_backward_pass or self.name.endswith("train_step"))
 
     def is_called(self, wanted: str) -> bool:
         """By its name, with or without JAX's prefix, or by its number."""
@@ -78,7 +78,7 @@ def train_step(modules: list[Dumped]) -> Dumped:
     """A module that is cut off can win: better no answer than a helper's "fits"."""
 
     def likelihood(module: Dumped) -> tuple[bool, bool, bool]:
-        return module.is_surely_training, module.has_backward_pass, module.has_a_steps_name
+        return module.has_backward_pass, module.is_surely_training, module.has_a_steps_name
 
     best = max(map(likelihood, modules))
     return max((module for module in modules if likelihood(module) == best), key=lambda it: dump.weight(it.stem))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from podfit._src.report import Memory, Report
+from podfit._src.sizes import format_bytes
 
 
 class Row(NamedTuple):
@@ -85,10 +86,12 @@ def _warnings(before: Report, after: Report) -> list[str]:
     sides = (before, after)
     compilers = differing(*({name: it for name, it in side.versions.items() if name != "podfit"} for side in sides))
     options = differing(*({name: option.value for name, option in side.options.items()} for side in sides))
+    hosted = [side.memory.host_bytes if side.memory else 0 for side in sides]
     warnings = {
         f"The compilers differ, which alone can change memory by a tenth: {compilers}.": compilers,
         f"The compiler options differ: {options}.": options,
         f"The targets differ: {before.target.name} → {after.target.name}.": before.target != after.target,
+        f"Offloaded to the host: {' → '.join(map(format_bytes, hosted))} a device.": hosted[1] > hosted[0],
         "A total is only a lower bound.": any(side.memory and side.memory.origin != "compiler" for side in sides),
         "Only one side has collectives and a cost.": bool(before.cost) != bool(after.cost),
     }

@@ -46,7 +46,8 @@ def between(before: Inventory, after: Inventory) -> Difference:
     untyped = any(array.dtype is None for side in (before, after) for array in side.state)
     if untyped:
         before, after = _untyped(before), _untyped(after)
-    state, activations = _changes(before.state, after.state), _changes(before.activations, after.activations)
+    state = _changes(before.state, after.state, [_layout, *[_layout_in_any_order] * untyped])
+    activations = _changes(before.activations, after.activations, [_layout])
     return Difference(before, after, state, activations, untyped)
 
 
@@ -82,7 +83,7 @@ def _layout_in_any_order(array: Array) -> Any:
     return tuple(sorted(zip(array.shape, _placement(array), strict=True))), _layout(array)[2:]
 
 
-def _changes(before: Sequence[Array], after: Sequence[Array]) -> list[Change]:
+def _changes(before: Sequence[Array], after: Sequence[Array], likenesses: list[Callable[[Array], Any]]) -> list[Change]:
     old, new = ({array.path: array for array in side} for side in (before, after))
     changes = []
     for path in [path for path in old if path in new]:
@@ -92,7 +93,7 @@ def _changes(before: Sequence[Array], after: Sequence[Array]) -> list[Change]:
         elif _layout(one) != _layout(other):
             retyped = _layout(dataclasses.replace(one, dtype=other.dtype)) == _layout(other)
             changes.append(Change("retyped" if retyped else "split", one, other))
-    for key in (_layout, _layout_in_any_order):
+    for key in likenesses:
         changes += _renames(old, new, key)
     changes += [Change("removed", array, None) for array in old.values()]
     changes += [Change("added", None, array) for array in new.values()]

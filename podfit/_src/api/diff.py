@@ -114,6 +114,8 @@ def _report(place: str) -> Report | None:
         if file.read(len(container.MAGIC)) == container.MAGIC:
             return container.read(place).manifest.report
     content = read_json(place, sharding_dump.MAX_FILE_BYTES)
+    if isinstance(content, dict) and (not content or ("schema_version" in content and "verdict" not in content)):
+        raise PodfitError(f"{place} is neither a report nor a sharding dump. `podfit shardings -o DIR` writes a dump.")
     if not isinstance(content, dict) or not content.keys() & {"verdict", "report"}:
         return None
     try:

@@ -37,7 +37,9 @@ def of_module(module: Dumped, platform: Platform, devices: int | None, given: Ta
 
 def check(given: Target, platform: Platform, capacity_bytes: int | None = None) -> None:
     if given.platform != platform:
-        raise _contradiction(given, f"this is from a {platform.upper()}")
+        raise _contradiction(
+            given, f"this is from a {platform.upper()}" + " (-t stands in for GPUs only)" * (platform == "cpu")
+        )
     if capacity_bytes and given.tpu and not _alike(capacity_bytes, given.tpu.generation.limit_gib * 2**30):
         raise _contradiction(given, f"this is from a device with {format_bytes(capacity_bytes)}")
 

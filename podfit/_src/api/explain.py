@@ -161,6 +161,7 @@ def of_log(question: Question, log: str) -> Report | None:
         memory=figures,
         findings=noted,
         notes=[f"The error's figure {what}. A dump gives the whole: run the command under `podfit explain --`."],
+        notices=["memory_limit: no effect on an error that has happened."] * bool(question.settings.memory_limit),
     )
 
 

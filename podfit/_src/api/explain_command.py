@@ -20,8 +20,9 @@ from podfit._src.errors import PodfitError
 from podfit._src.report import Report
 
 _POLL_SECONDS = 0.1
-# A module that only resembles a train step counts once the command has compiled nothing else for this long.
+# A backward pass under another name counts once the command has compiled nothing else for this long.
 _PATIENCE_SECONDS = 20
+_UNSEEN = "The command was ended here. A later compile, such as one for a larger batch, was not seen."
 
 
 def run(question: Question, command: Sequence[str], manner: Manner) -> Report:
@@ -79,7 +80,8 @@ def _watch(question: Question, process: child.Process, dumps: Path, timeout_seco
         if sizes == before and sizes != tried:
             tried = sizes
             with contextlib.suppress(dump.UnreadableDump):
-                return explain.read_module(question, step, among=list(known), log=process.log())
+                report = explain.read_module(question, step, among=list(known), log=process.log())
+                return report.model_copy(update={"notes": [*report.notes, _UNSEEN]})
     process.stop()
     ending = f"ended with status {status}" if status is not None else f"was still running after {timeout_seconds:g} s"
     return _afterwards(question, modules.under(dumps), process.log(), None if status == 0 else ending)
@@ -88,7 +90,7 @@ def _watch(question: Question, process: child.Process, dumps: Path, timeout_seco
 def _is_wanted(question: Question, module: Dumped, patient: bool) -> bool:
     if question.module:
         return module.is_called(question.module)
-    return module.is_surely_training or (patient and module.looks_like_training)
+    return module.is_surely_training or (patient and module.has_backward_pass)
 
 
 def _afterwards(question: Question, found: list[Dumped], log: str, failure: str | None) -> Report:
@@ -101,7 +103,7 @@ def _afterwards(question: Question, found: list[Dumped], log: str, failure: str 
     reason = f"The command {failure or 'ended'} and had compiled no {question.module or 'train step'}"
     if question.target and question.target.card:
         reason += f" for {question.target.name}. With -t it must be Python, and can compute nothing on the target"
-    cause = failures.cause(log)
+    cause = failures.raised(log) or failures.cause(log)
     return explain.of_log(question, log) or explain.unanswered(
         question, f"{reason}.{f' Its output ends: {cause}' * bool(cause)}"
     )

@@ -110,7 +110,9 @@ class Evidence:
 
     def report(self, ended_by: str | None = None) -> Report:
         """The answer as things stand. `ended_by` says why nothing more will come, if that was not our choice."""
-        worst = max(self.outcomes, key=lambda o: (o.too_large, o.memory.total_bytes if o.memory else -1))
+        worst = max(
+            self.outcomes, key=lambda o: (o.too_large, bool(o.failure), o.memory.total_bytes if o.memory else -1)
+        )
         verdict, reason = self._decide(worst, ended_by)
         stage: Stage | None = None
         if worst.memory:

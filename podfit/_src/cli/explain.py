@@ -48,6 +48,7 @@ def explain(
     with display:
         manner = answer.Manner(timeout_seconds=seconds, observer=display)
         report = explain_command.run(asked, command, manner) if command else api.of_path(asked, Path(path).expanduser())
+    display.notices(report.notices)
     display.result(report, [])
     page.write(html, page.of_report(report), display.say)
     json_output.write(json, report.model_dump(mode="json"))

@@ -1,11 +1,11 @@
 """What every part of a layer is made of: projections and norms."""
 
-import functools
 from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
+from jax.sharding import NamedSharding
 
 from podfit._src.llm.layout import Layout
 from podfit._src.settings.plan import Plan
@@ -17,13 +17,15 @@ Weights = Mapping[str, jax.Array]
 source_info_util.register_exclusion(__file__)  # a buffer's source is the line that asked for a projection or a norm
 
 
-def multiply(plan: Plan, formula: str, x: jax.Array, weight: jax.Array) -> jax.Array:
+def multiply(
+    plan: Plan, formula: str, x: jax.Array, weight: jax.Array, stated: NamedSharding | None = None
+) -> jax.Array:
     """A matmul with a layer's weight, under the quantization."""
     if plan.settings.quantization is None:
-        return jnp.einsum(formula, x, weight)
+        return jnp.einsum(formula, x, weight, out_sharding=stated)
     from podfit._src.llm import quantized
 
-    return quantized.einsum(plan.settings.quantization, formula, x, weight)
+    return quantized.einsum(plan.settings.quantization, formula, stated, x, weight)
 
 
 def project(layout: Layout, x: jax.Array, weights: Weights, name: str, axes: Axes) -> jax.Array:
@@ -32,10 +34,7 @@ def project(layout: Layout, x: jax.Array, weights: Weights, name: str, axes: Axe
     inputs = "de"[: x.ndim - 2]
     outputs = "fgh"[: weight.ndim - len(inputs)]
     formula = f"bt{inputs},{inputs}{outputs}->bt{outputs}"
-    if plan.settings.quantization:
-        y = layout.partitioned(functools.partial(multiply, plan, formula), layout.sharding(axes))(x, weight)
-    else:
-        y = jnp.einsum(formula, x, weight, out_sharding=layout.result(axes))
+    y = multiply(plan, formula, x, weight, layout.result(axes))
     if (down := weights.get(f"{name}{ADAPTER}a")) is not None:
         narrow = jnp.einsum(f"bt{inputs},{inputs}r->btr", x, down, out_sharding=layout.result((*axes[:2], None)))
         if alpha := getattr(plan.settings, "lora.lora_alpha"):

@@ -36,14 +36,17 @@ def run(layout: Layout, stack: Stack, layer: Layer, x: jax.Array, weights: Weigh
     stages = jax.shard_map(
         functools.partial(_stage, layout, stack, layer),
         mesh=layout.mesh,
-        in_specs=(PartitionSpec(), PartitionSpec(None, "stage"), PartitionSpec(), PartitionSpec("stage")),
+        in_specs=(PartitionSpec("stage"), PartitionSpec(None, "stage"), PartitionSpec(), PartitionSpec("stage")),
         out_specs=PartitionSpec("stage"),
         axis_names={"stage"},
         check_vma=False,
     )
     where = jax.tree.map(lambda array: dealt(array, rules.HEADS[:2]), where)
     numbers = layout.place(jnp.arange(stack.stages), (("stage",),))
-    out = stages(dealt(x, rules.RESIDUAL), Stacked.of(plan, stack, weights), where, numbers)
+    # A copy for each stage leaves the gradient's sum to the partitioner. The CPU compiler aborts on shard_map's own.
+    inputs, split = dealt(x, rules.RESIDUAL), (("stage",), (), *plan.spec(rules.RESIDUAL, in_stage=True))
+    inputs = jnp.broadcast_to(inputs, (stack.stages, *inputs.shape), out_sharding=_stated(layout, split))
+    out = stages(layout.place(inputs, split), Stacked.of(plan, stack, weights), where, numbers)
     out = out.sum(axis=0).swapaxes(0, 1).reshape(x.shape, out_sharding=layout.result(rules.RESIDUAL))
     return layout.constrain(out, rules.RESIDUAL, "pipeline/out")
 
@@ -57,7 +60,7 @@ def _stage(
 ) -> jax.Array:
     """The last layer's outputs on the last stage, and zeros on the others."""
     layout = dataclasses.replace(outer, mesh=jax.sharding.get_abstract_mesh(), in_stage=True)
-    stage, stages, rounds = number[0], stack.stages, stack.rounds
+    inputs, stage, stages, rounds = inputs[0], number[0], stack.stages, stack.rounds
     tasks = len(inputs) * rounds
     values = {name: weight.reshape(-1, *weight.shape[2:]) for name, weight in stacked.values.items()}
     windows = [layout.plan.model.window(stack.first + index) for index in range(stack.per_stage)]

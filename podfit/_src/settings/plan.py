@@ -175,7 +175,8 @@ def _check_axis_names(plan: Plan, faults: Faults) -> None:
     rules.check_axes("mesh_axes", settings.mesh_axes, settings.mesh_axes, faults)
     for axis, size in plan.mesh.sizes.items():
         if size > 1 and axis not in settings.mesh_axes:
-            faults.append(f"mesh_axes lacks {axis!r}, which has length {size}. Add it.")
+            owner = f"The rule set {settings.custom_mesh_and_rule}" if settings.custom_mesh_and_rule else "mesh_axes"
+            faults.append(f"{owner} lacks {axis!r}, which has length {size}. Add that axis, or leave it at 1.")
     for name, axes in plan.rules:
         rules.check_axes(f"logical_axis_rules: {name}", axes, settings.mesh_axes, faults)
     if settings.data_sharding:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import glob
+import math
 import os
 from pathlib import Path
 
@@ -43,7 +44,12 @@ class Recipe:
         return self.settings.enable_checkpointing and bool(self.settings.base_output_directory)
 
     def plan(self, target: Target, faults: Faults, notices: list[str]) -> Plan | None:
-        plan = request.plan_for(self.model, target, faults, notices)
+        model = self.model
+        if self.artifact and self.settings.sharding_tolerance is None:  # its shardings were accepted when it was made
+            model = dataclasses.replace(
+                model, settings=self.settings.model_copy(update={"sharding_tolerance": math.inf})
+            )
+        plan = request.plan_for(model, target, faults, notices)
         if plan and self.artifact and self.artifact.manifest.model and not faults:
             faults += [
                 f"{key}: the artifact was compiled for {saved}, and this run asks for {wanted}."

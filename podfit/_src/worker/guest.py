@@ -52,7 +52,7 @@ def settle_in(target_name: str, slices: int, dumps: str, notes_name: str) -> Non
     jax.stages.Lowered.compile = compile_with_a_dump  # type: ignore[method-assign, assignment]
     jax_private.divert_jitted_calls(_is_for_the_target, _compile_instead)
     jax.device_put = _put_shapes(jax.device_put)
-    jax.make_array_from_callback = _only_a_shape(jax.make_array_from_callback)  # type: ignore[assignment]
+    jax_private.wrap_array_maker(_only_a_shape)
 
 
 def _home() -> str:
