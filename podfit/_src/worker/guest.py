@@ -53,6 +53,8 @@ def settle_in(target_name: str, slices: int, dumps: str, notes_name: str) -> Non
     jax_private.divert_jitted_calls(_is_for_the_target, _compile_instead)
     jax.device_put = _put_shapes(jax.device_put)
     jax_private.wrap_array_maker(_only_a_shape)
+    if takeover.target.dcn_groups == 1:  # there JAX takes a short cut, past both of those
+        jax.make_array_from_process_local_data = _put_local_data
 
 
 def _home() -> str:
@@ -96,6 +98,10 @@ def _put_shapes(put: Callable[..., Any]) -> Callable[..., Any]:
         return jax.tree.map(lambda place, part: jax.tree.map(functools.partial(shape_at, place), part), device, x)
 
     return device_put
+
+
+def _put_local_data(sharding: Any, local_data: Any, global_shape: Any = None) -> Any:
+    return jax.device_put(local_data, sharding)
 
 
 def _only_a_shape(make: Callable[..., jax.Array]) -> Callable[..., Any]:
