@@ -5,6 +5,7 @@ Usage: gpu.py h100-1     (the target that names the attached card)
 With `cpu-1` it rehearses the same commands on a tiny model, and measures nothing about a GPU.
 """
 
+import functools
 import json
 import os
 import statistics
@@ -46,6 +47,9 @@ def artifact_against_native(target: str, folder: Path) -> list[Row]:
         ["An artifact's losses against a native compile's", f"within {gap:.3%}", gap < 0.01],
         ["Its step time", f"{ours:.3f} s against {theirs:.3f} s ({ours / theirs:.2f}×)", ours <= 1.15 * theirs],
     ]
+    if span := report["cost"]["step_seconds_range"]:
+        estimated = f"{report['cost']['step_seconds']:.3f} s against {ours:.3f} s"
+        rows.append(["Estimated and measured step time", estimated, span[0] <= ours <= span[1]])
     if measured := summary["peak_device_bytes"]:
         predicted = report["memory"]["total_bytes"]
         close = abs(predicted / measured - 1) <= 0.01
@@ -71,40 +75,55 @@ def largest_batch(target: str) -> list[Row]:
     return [["Largest batch that `check` accepts, and that runs", f"{accepted} and {found}", runs >= accepted]]
 
 
-def attention_against_cudnn() -> list[Row]:
+def compared(what: str, library: str, ours: Any, theirs: Any, *arrays: Any) -> list[Row]:
+    """Two functions' results, gradients and times."""
     import jax
     import jax.numpy as jnp
 
-    from podfit._src.llm import flash
-
-    length, library = (128, "xla") if REHEARSAL else (4096, "cudnn")
-    keys = jax.random.split(jax.random.key(0), 4)
-    query, key, value, weights = (
-        jax.random.normal(key, (2, length, heads, 128), jnp.bfloat16)
-        for key, heads in zip(keys, (16, 4, 4, 16), strict=True)
-    )
-    kernels = {
-        "ours": lambda *qkv: flash.attention(flash.Setup(None, "", REHEARSAL), *qkv, jnp.ones((2, length), jnp.int32)),
-        "cuDNN": lambda *qkv: jax.nn.dot_product_attention(*qkv, is_causal=True, implementation=library),
-    }
-    results, seconds = {}, {}
-    for name, kernel in kernels.items():
+    results, seconds = [], []
+    for function in (ours, theirs):
 
         @jax.jit
-        def both_passes(*qkv: jax.Array, kernel: Any = kernel) -> list[jax.Array]:
-            context, backward = jax.vjp(kernel, *qkv)
-            return [context, *backward(weights)]
+        def both_passes(*arrays: jax.Array, function: Any = function) -> list[jax.Array]:
+            out, backward = jax.vjp(function, *arrays)
+            return [out, *backward(jax.random.normal(jax.random.key(1), out.shape, out.dtype))]
 
-        results[name] = [array.astype(jnp.float32) for array in jax.block_until_ready(both_passes(query, key, value))]
+        results.append([array.astype(jnp.float32) for array in jax.block_until_ready(both_passes(*arrays))])
         start = time.perf_counter()
-        jax.block_until_ready([both_passes(query, key, value) for _ in range(10)])
-        seconds[name] = (time.perf_counter() - start) / 10
-    gap = max(float(jnp.linalg.norm(a - b) / jnp.linalg.norm(b)) for a, b in zip(*results.values(), strict=True))
-    times = f"{seconds['ours'] * 1e3:.2f} ms against {seconds['cuDNN'] * 1e3:.2f} ms"
+        jax.block_until_ready([both_passes(*arrays) for _ in range(10)])
+        seconds.append((time.perf_counter() - start) / 10)
+    gap = max(float(jnp.linalg.norm(a - b) / jnp.linalg.norm(b)) for a, b in zip(*results, strict=True))
     return [
-        ["Our attention's output and gradients against cuDNN's", f"within {gap:.2%}", gap < 0.02],
-        ["Its time", times, ""],
+        [f"Our {what}'s output and gradients against {library}'s", f"within {gap:.2%}", gap < 0.02],
+        ["Its time", f"{seconds[0] * 1e3:.2f} ms against {seconds[1] * 1e3:.2f} ms", ""],
     ]
+
+
+def kernels() -> list[Row]:
+    import jax
+    import jax.numpy as jnp
+
+    from podfit._src.llm import chunks, flash, grouped_gpu
+
+    def random(*shapes: tuple[int, ...]) -> list[jax.Array]:
+        return [jax.random.normal(jax.random.key(2 + n), shape, jnp.bfloat16) for n, shape in enumerate(shapes)]
+
+    length, library = (128, "xla") if REHEARSAL else (4096, "cudnn")
+    kernel = chunks.Kernel(*(functools.partial(each, interpret=REHEARSAL) for each in (flash.forward, flash.backward)))
+    sizes = jnp.array([length // 2 + 3, 0, length // 2 - 3, length], jnp.int32)
+    return compared(
+        "attention",
+        "cuDNN",
+        lambda *qkv: chunks.attention(chunks.Setup(kernel, None, (), False), chunks.Inputs(*qkv, None, None), None),
+        lambda *qkv: jax.nn.dot_product_attention(*qkv, is_causal=True, implementation=library),
+        *random(*((2, length, heads, 128) for heads in (16, 4, 4))),
+    ) + compared(
+        "grouped matmul",
+        "`ragged_dot`",
+        lambda *operands: grouped_gpu.matmul(grouped_gpu.Setup(128, 2 * length, REHEARSAL), *operands, sizes),
+        lambda *operands: jax.lax.ragged_dot(*operands, sizes),
+        *random((2 * length, length), (4, length, length // 2)),
+    )
 
 
 def main(target: str) -> None:
@@ -112,7 +131,7 @@ def main(target: str) -> None:
         rows = [*artifact_against_native(target, Path(folder)), *largest_batch(target)]
     if REHEARSAL:
         os.environ["JAX_PLATFORMS"] = "cpu"
-    rows += attention_against_cudnn()  # last, since from here on this process holds the GPU's memory
+    rows += kernels()  # last, since from here on this process holds the GPU's memory
     print("A rehearsal on the CPU: none of this is about a GPU or cuDNN.\n" * REHEARSAL, end="")
     print(table(["Check", "Result", "Met"], rows))
     sys.exit(any(row[2] is False for row in rows))
