@@ -119,14 +119,14 @@ def _dropless(
         room = grouped.whole_tiles(len(x) * plan.ways(axes) * min(chosen, own))
         rows, sizes, send_back = dispatch.exchange(rows, sizes, axes, room, emulate=plan.platform == "cpu")
     expected = len(x) * chosen * count // plan.model.experts
-    used = (jnp.arange(len(rows)) < sizes.sum())[:, None]
 
     def project(rows: jax.Array, name: str) -> jax.Array:
-        # A kernel leaves unused rows as it finds them, in the gradient too.
-        return jnp.where(used, grouped.matmul(plan, jnp.where(used, rows, 0), weights[name], sizes, expected), 0)
+        return grouped.matmul(plan, rows, weights[name], sizes, expected)
 
     def by_row(bias: jax.Array) -> jax.Array:
-        return bias[jnp.sum(jnp.arange(len(rows))[:, None] >= jnp.cumsum(sizes)[None, :-1], axis=1)]
+        """Unused rows hold anything, and only a bias's gradient would read them. They get an index that is dropped."""
+        expert = jnp.sum(jnp.arange(len(rows))[:, None] >= jnp.cumsum(sizes)[None], axis=1)
+        return bias.at[expert].get(mode="fill", fill_value=0)
 
     results = _expert(plan, rows, weights, project, by_row)
     return send_back(results) if send_back else results, seating
