@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -10,14 +11,18 @@ import time
 import browser
 import numpy as np
 import pytest
-from conftest import ROOT, TINY, check_json, command, podfit_cli
+from conftest import ROOT, TINY, check_json, command, podfit_cli, prepare
 
-from podfit import PodfitError
+from podfit import PodfitError, Report
 from podfit._src.errors import Faults
 from podfit._src.planner import question, space
 from podfit._src.planner.belief import Belief, Doubt
 from podfit._src.planner.of_model import ModelSearch
-from podfit._src.settings import resolve, sources
+from podfit._src.planner.of_program import ProgramSearch
+from podfit._src.planner.result import Row
+from podfit._src.planner.tasks import Task
+from podfit._src.report import Memory
+from podfit._src.settings import identity, resolve, sources
 from podfit._src.targets import names
 
 PROGRAM = ("--program", ROOT / "examples" / "step.py", "length=512", "width=256", "layers=4", "-t", "h100-4")
@@ -99,7 +104,7 @@ def test_a_program_alone_and_on_a_cluster_that_loses_a_worker(tmp_path):
             process.kill()
             process.wait()
     assert remote["candidates"] == local["candidates"]
-    assert "jaxlib is 0.0.1 there" in remote["notices"][0]
+    assert "jaxlib is 0.0.1 there" in " ".join(remote["notices"])
 
 
 def test_a_model_on_two_targets_then_from_the_cache(tmp_path):
@@ -160,6 +165,45 @@ def test_what_is_set_stays_fixed():
     for chosen in proposals(*fixed, "global_batch_size=96"):
         assert not chosen.keys() & {word.partition("=")[0] for word in fixed}
         assert chosen["per_device_batch_size"] * 16 * chosen.get("gradient_accumulation_steps", 1) == 96
+
+
+def test_a_files_keys_stay_fixed_at_their_defaults_too(tmp_path):
+    (tmp_path / "a.yml").write_text("per_device_batch_size: 12\nremat_policy: full\nici_data_parallelism: -1\n")
+    chosen = proposals(str(tmp_path / "a.yml"))[0]
+    assert (chosen.keys() & {"per_device_batch_size", "remat_policy"}, "ici_fsdp_parallelism" in chosen) == (
+        set(),
+        True,
+    )
+
+
+def test_the_file_and_the_command_give_the_same_step(tmp_path, monkeypatch):
+    (tmp_path / "a.yml").write_text("base_num_decoder_layers: 4\ncompiler_options: {xla_a: 1}\nhf_path: c4\n")
+    words = [
+        str(tmp_path / "a.yml"),
+        "model_name=llama3.1-8b",
+        "logical_axis_rules=[[vocab,tensor]]",
+        "hf_token=hidden",
+    ]
+    monkeypatch.setenv("M_MAX_TARGET_LENGTH", "512")
+    task = Task(asked(*words, "compiler_options.xla_b=x").given, None, {}, "h100-8", {"per_device_batch_size": 2})
+    row = Row(task, task.unanswered("not compiled"), None)
+    wanted, text, commands = identity.of(task.request().source), row.as_yaml(), row.commands()
+    monkeypatch.delenv("M_MAX_TARGET_LENGTH")
+    (tmp_path / "b.yml").write_text(text)
+    typed = shlex.split(commands["podfit"])
+    for again in (prepare(tmp_path / "b.yml"), prepare(f"model_name={typed[3]}", *typed[6:])):
+        assert identity.of(again.source) == wanted
+    assert ("hf_path=c4" in commands["maxtext"], "hidden" in text + str(commands)) == (True, False)
+
+
+def test_a_size_that_is_refused_does_not_hide_the_others():
+    search = ProgramSearch(asked(vary=["batch=1,3,9,10"]), 2, 100)
+    tried = []
+    while chosen := search.proposals(1):
+        tried.append(size := chosen[0]["batch"])
+        report = Report.model_construct(verdict="fits", memory=Memory(total_bytes=size, by_role={}))
+        search.learn(chosen[0], PodfitError("It must divide by 3.") if size % 3 else report, size % 3 == 0)
+    assert tried == [1, 10, 3, 9]
 
 
 def test_arithmetic_alone_shards_a_large_model_over_the_network():

@@ -3,9 +3,10 @@
 import json
 import math
 import shlex
+from collections.abc import Mapping
 from typing import Any
 
-from podfit._src.settings import identity, keys
+from podfit._src.settings import identity, keys, rule_files
 from podfit._src.settings.models import ALIASES, MODELS
 from podfit._src.settings.plan import Plan
 from podfit._src.targets.gpu import GPUS_PER_HOST
@@ -22,11 +23,14 @@ def explain_command(plan: Plan, target: Target) -> str | None:
     return f"podfit explain -t {target.name}{slices} -- {_TRAIN}_compile {shlex.join(settings)}"
 
 
-def train_command(plan: Plan, target: Target) -> str | None:
+def train_command(plan: Plan, target: Target, written: Mapping[str, Any]) -> str | None:
+    """`written` adds what a compile does not need, such as the data and the output's place."""
     if (settings := words(plan, target)) is None:
         return None
-    only_to_compile = ("compile_topology", "skip_jax_distributed_system")
-    return f"{_TRAIN} {shlex.join(word for word in settings if not word.startswith(only_to_compile))}"
+    settings = [word for word in settings if not word.startswith(("compile_topology", "skip_jax_distributed_system"))]
+    known = {word.partition("=")[0] for word in settings} | {*rule_files.KEYS, "compile_topology_num_slices"}
+    settings += [f"{key}={_text(it)}" for key, it in written.items() if key in keys.maxtext_defaults().keys() - known]
+    return f"{_TRAIN} {keys.without_secrets(settings)}"
 
 
 def words(plan: Plan, target: Target) -> list[str] | None:

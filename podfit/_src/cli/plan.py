@@ -86,7 +86,8 @@ def plan(
     live.show_unfolded(out, plans.screen(result))
     if output and result.candidates:
         json_output.write_text(output, result.candidates[0].as_yaml())
-        out.print(plain(f"\nWrote {output}"), soft_wrap=True)
+        changes = " ".join(result.candidates[0].model_changes)
+        out.print(plain(f"\nWrote {output}" + f". Use it with {changes}" * bool(changes)), soft_wrap=True)
     page.write(html, lambda command: plan_page.of(result, command), out.print)
     json_output.write(json, result.as_json())
     raise typer.Exit(result.status)

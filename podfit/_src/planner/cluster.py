@@ -33,21 +33,31 @@ class Cluster:
             self._client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError, RuntimeError) as error:
             raise PodfitError(f"--scheduler {address[:200]}: no Dask scheduler answers there ({error}).") from None
-        ours = compilers(platforms)
-        theirs = self._client.run(compilers, platforms, on_error="return")
-        self._workers = [worker for worker, found in theirs.items() if found == ours]
-        self.notices = [_refusal(worker, found, ours) for worker, found in theirs.items() if found != ours]
-        self._futures: list[Any] = []
-        if not self._workers:
+        self._platforms, self._futures = platforms, list[Any]()
+        self._usable: dict[str, bool] = {}
+        self.notices: list[str] = []
+        if not self._admit():
             self.close()
             raise PodfitError(*self.notices, f"--scheduler {address}: it has no worker that podfit can use.")
 
     @property
     def width(self) -> int:
-        alive = sum(self._client.nthreads(self._workers).values())
-        if not alive:
-            raise NoAnswer("Every Dask worker is lost. What they finished is in the result cache.")
-        return alive
+        if not (threads := self._admit()):
+            raise NoAnswer("Every Dask worker is lost.")
+        return threads
+
+    @property
+    def _workers(self) -> list[str]:
+        return [worker for worker, usable in self._usable.items() if usable]
+
+    def _admit(self) -> int:
+        """Check the workers that are new, and count the threads of those that can be used."""
+        threads, ours = self._client.nthreads(), compilers(self._platforms)
+        if new := [worker for worker in threads if worker not in self._usable]:
+            for worker, found in self._client.run(compilers, self._platforms, workers=new, on_error="return").items():
+                self._usable[worker] = found == ours
+                self.notices += [] if found == ours else [_refusal(worker, found, ours)]
+        return sum(threads.get(worker, 0) for worker in self._workers)
 
     def submit(self, task: Task) -> Pending:
         with contextlib.suppress(PodfitError):  # the worker will say so
@@ -79,7 +89,7 @@ class _Remote:
         try:
             outcome = pickle.loads(self._future.result())
         except Exception as error:  # whatever a worker raised, or Dask's word that it keeps killing them
-            raise NoAnswer(f"A Dask worker failed: {error}") from None
+            return self._task.unanswered(f"A Dask worker failed: {error}")
         if isinstance(outcome, Report):
             answer.remember(self._task.request(), outcome)
         return outcome

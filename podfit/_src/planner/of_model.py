@@ -23,6 +23,7 @@ from podfit._src.targets.target import Target
 MAX_EARLY_COMPILES = 14
 _WORTH_A_COMPILE = 0.002  # the expected gain in speed
 _HOPELESS = 1.6  # times the room, by arithmetic
+_LEVELS, _KEPT_A_LEVEL = 20, 12  # of memory, up to the room; and the points of a mesh that stay at each
 _HOST_SHARE = 2  # with no host_memory_limit, a device offloads at most this many times its own limit
 
 # How far each part of the arithmetic may be off.
@@ -50,22 +51,12 @@ class _Block(NamedTuple):
 
 class ModelSearch:
     def __init__(self, question: Question, target: Target, room_bytes: float, faults: Faults) -> None:
-        """`faults` gets a reason if no point is valid."""
-        self._room, self._blocks = room_bytes, list[_Block]()
-        columns: dict[str, list[np.ndarray]] = {}
-        labels: dict[tuple[str, str], int] = {}
-        for block in self._blocks_of(question, target, labels, faults):
-            for name, values in block.items():
-                columns.setdefault(name, []).append(values)
-        self.points = 0
-        if not columns:
+        """`faults` gets a reason for each variant in which no point is valid."""
+        self._room, self._blocks, self.points = room_bytes, list[_Block](), 0
+        blocks = list(self._blocks_of(question, target, {}, faults))
+        if not blocks:
             return
-        table = {name: np.concatenate(parts) for name, parts in columns.items()}
-        self.points = len(table["tokens"])
-        memory = np.sum([table[f"memory {name}"] for name in _OF_MEMORY], axis=0)
-        keep = table["host"] <= max(1, table["host"].min())
-        keep &= memory <= max(_HOPELESS * room_bytes, memory[keep].min())  # the smallest stays, to show how near it is
-        self._table = table = {name: values[keep] for name, values in table.items()}
+        self._table = table = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
         self._memory = _belief(table, "memory", _OF_MEMORY, 0.02)
         self._seconds = _belief(
             table, "seconds", _OF_TIME | dict.fromkeys((*_BY_MESH, "offload"), _OF_TRANSFERS), 0.006
@@ -138,16 +129,14 @@ class ModelSearch:
                 Given(question.given.file, {**question.given.command, **variant}), variables, wrong, []
             )
             wrong.raise_any()
-            remats = None
-            for mesh, plan in space.meshes(model, target, faults):
+            remats, before = None, len(self._blocks)
+            for mesh, plan in space.meshes(model, target, wrong):
                 remats = remats or _undominated(
                     [(chosen, rough.keeping(plan, kept)) for chosen, kept in space.remats(plan)]
                 )
                 batches, savings = space.batches(plan), space.savings(plan)
                 if not batches:
-                    faults += [f"global_batch_size={plan.settings.global_batch_size} divides over no mesh."] * (
-                        not faults
-                    )
+                    wrong[:] = [f"global_batch_size={plan.settings.global_batch_size} divides over no mesh."]
                     continue
                 guess = rough.Arithmetic(plan, target, batches, [keep for _, keep in remats], savings).guess()
                 limit = plan.settings.host_memory_limit
@@ -168,8 +157,28 @@ class ModelSearch:
                 self._blocks.append(
                     _Block(mesh | variant, [it.chosen for it in batches], [it for it, _ in remats], savings)
                 )
-                flat = {name: np.broadcast_to(values, shape).ravel() for name, values in columns.items()}
-                yield flat | {"place": np.arange(math.prod(shape))}
+                self.points += math.prod(shape)
+                whole = {name: np.broadcast_to(values, shape) for name, values in columns.items()}
+                speed = whole["tokens"] / sum(guess.seconds.values())
+                memory = np.broadcast_to(sum(guess.memory.values()), shape)
+                places = _worth_keeping(memory.ravel() / self._room, speed.ravel(), whole.pop("host").ravel())
+                at = np.unravel_index(places, shape)
+                yield {name: values[at] for name, values in whole.items()} | {"place": places}
+            if len(self._blocks) == before:
+                named = " ".join(f"{key}={value}" for key, value in variant.items())
+                faults += [f"{named}: {fault}" if named else fault for fault in wrong]
+
+
+def _worth_keeping(memory: np.ndarray, speed: np.ndarray, host: np.ndarray) -> np.ndarray:
+    """The fastest few at each level of memory. Both memories are shares of what there is."""
+    places = np.flatnonzero(host <= max(1, host.min()))
+    # The smallest stays whatever its size, to show how near it comes.
+    smallest = places[np.argmin(memory[places])]
+    places = places[memory[places] <= _HOPELESS]
+    level = (memory[places] * _LEVELS).astype(int)
+    order = np.lexsort((-speed[places], level))
+    rank = np.arange(len(order)) - np.searchsorted(level[order], level[order])
+    return np.union1d(places[order[rank < _KEPT_A_LEVEL]], [smallest])
 
 
 def _unknown(variant: Chosen) -> Chosen:

@@ -34,6 +34,7 @@ class ProgramSearch:
         self._key, self._devices, self._room = size_key(question), devices, room_bytes
         self._sizes = sorted(question.vary[self._key]) if self._key else [0]
         self._series = [_Series(rest) for rest in question.variants(without=self._key)]
+        self._uneven: list[bool] = []  # for each size that the devices do not divide, whether `build` took it
         self.points = len(self._sizes) * len(self._series)
 
     def proposals(self, count: int) -> list[Chosen]:
@@ -49,8 +50,8 @@ class ProgramSearch:
         memory = outcome.memory if isinstance(outcome, Report) and outcome.verdict != "no_answer" else None
         series.seen[size] = memory.total_bytes if memory else None, fits
         series.refusals += memory is None
-        if not isinstance(outcome, Report) and size % self._devices:  # most likely it has to divide over them
-            self._sizes = [it for it in self._sizes if it % self._devices == 0] or self._sizes
+        if size % self._devices:
+            self._uneven.append(isinstance(outcome, Report))
 
     def _next(self, series: _Series) -> Any:
         figures = {size: total for size, (total, _) in series.seen.items() if total is not None}
@@ -65,6 +66,9 @@ class ProgramSearch:
             and (high is None or size < high)
             and (record is None or size >= record)
         ]
+        if self._uneven and not any(self._uneven):  # most likely a size has to divide over the devices
+            even = [size for size in left if size % self._devices == 0]
+            left = even if even or (figures and len(self._uneven) > 2) else left
         if not left or series.refusals >= _MOST_REFUSALS:
             return None
         if len(figures) < 2:

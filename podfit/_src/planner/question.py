@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,12 +12,20 @@ from podfit._src.api.gate import Gate, Margin
 from podfit._src.errors import Faults, PodfitError
 from podfit._src.options import Options
 from podfit._src.program import Program
-from podfit._src.settings import text
+from podfit._src.settings import keys, remat, text
 from podfit._src.settings.sources import Given
 from podfit._src.targets import names
 
 DEFAULT_HEADROOM = "5%"
 MAX_POINTS = 4096  # of all that --vary names
+_SEARCHED: tuple[str, ...] = (
+    "per_device_batch_size",
+    "gradient_accumulation_steps",
+    "remat_policy",
+    "num_vocab_tiling",
+    *remat.TENSORS,
+)
+_SEARCHED += ("optimizer_memory_host_offload", "shard_optimizer_over_data")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,15 +70,30 @@ def parse(
             key, listed = _varied(word)
             if key in values or key in given.command:
                 raise PodfitError(f"--vary {key}: it is given twice. Fix it, or vary it once.")
-            if key in ("model_name", "compile_topology"):
-                raise PodfitError(f"--vary {key}: a plan is for one model, and -t can be repeated.")
+            if key in (
+                "compile_topology",
+                "compile_topology_num_slices",
+                "memory_limit",
+                *["model_name"] * (not program),
+            ):
+                raise PodfitError(f"--vary {key}: a plan is for one model and limit. To compare targets, repeat -t.")
             values[key] = listed
     if math.prod(map(len, values.values())) > MAX_POINTS:
         faults.append(f"--vary names more than the limit of {MAX_POINTS:,} combinations.")
     if program and not vary:
         faults.append("A --program needs --vary, such as --vary batch=8..512 --vary remat=true,false.")
     margin = Gate.parse(headroom or DEFAULT_HEADROOM, (), faults).headroom
+    given = given if program else _with_searched_keys_fixed(given, values)
     return Question(_without_target(given), program, options, targets, values, margin, _prices(prices, targets, faults))
+
+
+def _with_searched_keys_fixed(given: Given, vary: Mapping[str, Any]) -> Given:
+    """In a file, a key at its default counts as not set. Unless the file is a copy of all defaults, it is a choice."""
+    if len(given.file) > len(keys.maxtext_defaults()) // 4:
+        return given
+    searched = [key for key in given.file if key.endswith("_parallelism") or key in _SEARCHED]
+    fixed = {key: given.file[key] for key in searched if key not in vary and f"M_{key.upper()}" not in os.environ}
+    return Given(given.file, {**fixed, **given.command})
 
 
 def _without_target(given: Given) -> Given:

@@ -1,19 +1,20 @@
 """What a search has found so far."""
 
 import dataclasses
+import functools
 import json
-import shlex
 from typing import Any
 
 import yaml
 
 from podfit._src.analysis import timing
 from podfit._src.api import maxtext
+from podfit._src.api.request import Request
 from podfit._src.planner.of_program import size_key
 from podfit._src.planner.question import Question
 from podfit._src.planner.tasks import Task
 from podfit._src.report import SCHEMA_VERSION, Report
-from podfit._src.settings import keys, text
+from podfit._src.settings import identity, keys, resolve, text
 from podfit._src.settings.plan import Plan
 
 _WHY = {
@@ -49,36 +50,55 @@ class Row:
         memory = self.report.memory
         return memory.total_bytes / memory.limit_bytes if memory and memory.limit_bytes else float("inf")
 
-    def settings(self, *, with_file: bool = True) -> dict[str, Any]:
-        """The user's own and the search's, without the model and the target."""
-        given = self.task.given
-        values = {**(given.file if with_file else {}), **given.command, **self.task.chosen}
-        if not self.task.program:  # a copied base.yml's defaults are no choices, and a token is never stored
-            kept = (
-                key
-                for key in values
-                if key in self.task.chosen or key in given.command or not keys.at_default(key, values[key])
+    @functools.cached_property
+    def _request(self) -> Request:
+        return self.task.request()
+
+    def settings(self) -> dict[str, Any]:
+        """All that was set, from any source, without the model, the target and secrets."""
+        given, source = self.task.given, self._request.source
+        written = keys.flatten({**given.file, **given.command})
+        if isinstance(source, Plan):
+            # Keys that podfit only accepts are passed on for MaxText.
+            values = {key: it for key, it in written.items() if not keys.at_default(key, it)} | dict(self.task.chosen)
+            values = text.typed(values) | identity.written_out(
+                source, merged_rules="logical_axis_rules" in given.command
             )
-            values = {key: values[key] for key in kept if key != "model_name" and not key.startswith("hf_")}
-        return text.typed(values)
+            sizes = resolve.find_model(source.settings.model_name).settings
+            values = {key: it for key, it in values.items() if key not in sizes or it != sizes[key]}
+        else:
+            values = text.typed(written | dict(self.task.chosen))
+        if options := self._request.settings.compiler_options | {
+            name: it.value for name, it in self.task.options.items()
+        }:
+            values["compiler_options"] = options
+        named_apart = ("compile_topology", *["model_name"] * isinstance(source, Plan))
+        return {
+            key: it
+            for key, it in values.items()
+            if key not in named_apart and it is not None and not keys.is_secret(key, it)
+        }
+
+    @property
+    def model_changes(self) -> list[str]:
+        """A model's record beats a file, so these work on the command line only."""
+        sizes = resolve.find_model(self.report.model.name).settings if self.report.model else {}
+        return [f"{key}={_word(value)}" for key, value in self.settings().items() if key in sizes]
 
     def as_yaml(self) -> str:
-        head = {} if self.task.program or not self.report.model else {"model_name": self.report.model.name}
-        options = {name: choice.value for name, choice in self.task.options.items()}
-        values: dict[str, Any] = head | {"compile_topology": self.task.target} | self.settings()
-        if options:
-            values["compiler_options"] = (values.get("compiler_options") or {}) | options
-        return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+        head = {"model_name": self.report.model.name} if self.report.model else {}
+        values = head | {"compile_topology": self.task.target} | self.settings()
+        changes = f"# Give these on the command line too: {' '.join(self.model_changes)}\n" * bool(self.model_changes)
+        return changes + yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
     def commands(self) -> dict[str, str]:
-        task, model = self.task, self.report.model
+        task, model, settings = self.task, self.report.model, self.settings()
         source = ["--program", task.program.label] if task.program else ["-m", model.name if model else "default"]
-        words = [f"{key}={_word(value)}" for key, value in self.settings().items()]
-        words += [word for name, choice in task.options.items() for word in ("-O", f"{name}={choice.value}")]
+        words = [f"{key}={_word(value)}" for key, value in settings.items()]
         words += ["--", *task.program.argv] if task.program and task.program.argv else []
-        commands = {"podfit": shlex.join(["podfit", "check", *source, "-t", task.target, *words])}
-        request = task.request()
-        if isinstance(request.source, Plan) and (train := maxtext.train_command(request.source, request.target)):
+        commands = {"podfit": keys.without_secrets(["podfit", "check", *source, "-t", task.target, *words])}
+        planned = self._request.source
+        if isinstance(planned, Plan) and (train := maxtext.train_command(planned, self._request.target, settings)):
             commands |= {"maxtext": train, "explain": self.report.maxtext_command or ""}
         return commands
 

@@ -5,7 +5,6 @@ ask next, so the answer is the same with any number.
 """
 
 import dataclasses
-import itertools
 import math
 import os
 import time
@@ -29,7 +28,7 @@ from podfit._src.targets import limits, names, speeds
 from podfit._src.targets.target import Target
 
 _POLL_SECONDS = 0.02
-_MOST_SLICES = 64  # of one family
+_SHOWN_REFUSALS = 3
 _RESERVE = 2.5  # of the budget, in early compiles: the one that would start, and the full one
 
 
@@ -74,7 +73,7 @@ class Search:
         self._pending: dict[str, Pending] = {}
         self._done: dict[str, Outcome] = {}
         self._last_seconds, self._refusal = 0.0, Faults()
-        self.result = Result(question, notices=list(runner.notices))
+        self.result = Result(question)
 
     def run(self) -> Result:
         try:
@@ -84,6 +83,8 @@ class Search:
             self.result.ended = "The budget ended the search."
         except KeyboardInterrupt:
             self.result.ended = "The search was interrupted."
+        except NoAnswer as error:
+            self.result.ended = str(error)
         self._collect()
         self._runner.cancel()
         self._pending.clear()
@@ -91,8 +92,12 @@ class Search:
             self._confirm()
         except KeyboardInterrupt:
             self.result.ended = "The search was interrupted, and so was the first row's full compile."
+        except NoAnswer as error:
+            self.result.ended = str(error)
+        self.result.notices += self._runner.notices
         if not self.result.rows and not self.result.ended:
-            raise PodfitError(*self._refusal or ["No valid settings were found."])
+            raise PodfitError(*self._refusal[:_SHOWN_REFUSALS] or ["No valid settings were found."])
+        self.result.notices += [f"Skipped {fault}" for fault in self._refusal[:_SHOWN_REFUSALS]]
         return self.result
 
     def _search(self, name: str) -> None:
@@ -109,15 +114,15 @@ class Search:
                 search.learn(proposals[0], outcome, self._add(tasks[0], outcome))
             if any(row.task.target == target.name for row in self.result.candidates):
                 return
-        if self._refusal and not any(row.task.target.startswith(name) for row in self.result.rows.values()):
-            self.result.notices.append(f"{name}: no settings are valid. {self._refusal[0]}")
+        if not any(row.task.target.startswith(name) for row in self.result.rows.values()):
+            self.result.notices.append(f"{name}: no settings are valid.")
 
     def _searches(self, name: str) -> Iterator[tuple[Target, ModelSearch | ProgramSearch]]:
         slices = names.of_family(name) or [name]
         if self._question.program and len(slices) > 1:  # nothing but a compile says that a slice is too small
             slices = [each for each in slices if int(each.rpartition("-")[2]).bit_count() == 1]
         hopeless = None
-        for each in itertools.islice(slices, _MOST_SLICES):
+        for each in slices:
             if time.monotonic() > self._deadline:
                 raise _Spent
             self._show(self.result, f"{each}: working out the space")
@@ -128,7 +133,8 @@ class Search:
                 continue
             faults = Faults()
             search = ModelSearch(self._question, target, room, faults)
-            self._refusal = self._refusal or (Faults() if search.points else faults)
+            if len(slices) == 1 or not self._refusal or search.points:  # a family has many slices that divide nothing
+                self._refusal += [f"{each}: {fault}" for fault in faults]
             if search.might_fit:
                 hopeless = None
                 yield target, search
@@ -163,7 +169,8 @@ class Search:
         """Says whether it fits."""
         key = dataclasses.replace(task, early=True).key
         if not isinstance(outcome, Report):
-            self._refusal = self._refusal or Faults(outcome.faults)
+            named = " ".join(f"{name}={value}" for name, value in task.chosen.items())
+            self._refusal += [f"{named}: {fault}" for fault in outcome.faults]
             self.result.rows.pop(key, None)
             return False
         cost, price = outcome.cost, self._question.price_of(task.target)

@@ -10,6 +10,7 @@ from podfit._src.errors import Faults
 from podfit._src.settings import mesh, plan, remat, rules
 from podfit._src.settings.plan import Plan
 from podfit._src.settings.resolve import ModelSettings
+from podfit._src.settings.schema import MESH_AXES
 from podfit._src.targets.target import Target
 
 Chosen = dict[str, Any]
@@ -17,6 +18,8 @@ Chosen = dict[str, Any]
 _BATCHES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 64, 96, 128)  # for each group of devices
 _TILINGS = (1, 4, 16)
 _MOST_TENSOR = 16
+_MOST_OFFLOADED = 2  # groups of tensors, beside the layer's input
+_REST_KEYS = {"ici_fsdp_parallelism", "dcn_data_parallelism"}
 _LONG_SEQUENCE = 16_384  # shorter ones are not split
 
 
@@ -32,23 +35,37 @@ def meshes(model: ModelSettings, target: Target, faults: Faults) -> Iterator[tup
     sparse, long = settings.num_experts > 1, settings.max_target_length >= _LONG_SEQUENCE
     # The defaults give the rest of a host or slice to FSDP, and the rest of the network to data parallelism.
     links = (
-        ("ici", target.ici_devices, ["data", "tensor", *["expert"] * sparse, *["context"] * long]),
-        ("dcn", target.dcn_groups, ["fsdp", *["expert"] * sparse]),
+        ("ici", target.ici_devices, "fsdp", ["data", "tensor", *["expert"] * sparse, *["context"] * long]),
+        ("dcn", target.dcn_groups, "data", ["fsdp", *["expert"] * sparse]),
     )
     choices = []
-    for link, count, axes in links:
+    for link, count, rest, axes in links:
         open_axes = [axis for axis in axes if mesh.key(link, axis) not in fixed and axis in settings.mesh_axes]
-        shapes = (sizes for sizes in mesh.factorings(count, [*open_axes, "stage"]) if sizes["tensor"] <= _MOST_TENSOR)
+        # Where the user has given the rest to another axis, the usual one needs a length of its own.
+        taken = any(getattr(settings, mesh.key(link, axis)) == -1 for axis in MESH_AXES if axis != rest)
+        stated = [rest] * (taken and mesh.key(link, rest) not in fixed)
+        shapes = mesh.factorings(count, [*open_axes, *stated, "stage"])  # "stage" stands for all that is left
         choices.append(
-            [{mesh.key(link, axis): sizes[axis] for axis in open_axes if sizes[axis] > 1} for sizes in shapes]
+            [
+                {
+                    mesh.key(link, axis): sizes[axis]
+                    for axis in (*open_axes, *stated)
+                    if sizes[axis] > 1 or axis in stated
+                }
+                for sizes in shapes
+                if sizes["tensor"] <= _MOST_TENSOR
+            ]
         )
     # Every mesh divides this batch, unless the user has fixed another.
     batch = {} if "per_device_batch_size" in fixed else {"per_device_batch_size": 1, "global_batch_size": None}
     if batch and settings.num_pipeline_microbatches:
         batch["per_device_batch_size"] = settings.num_pipeline_microbatches
     for ici, dcn in sorted(itertools.product(*choices), key=lambda pair: len(pair[0]) + len(pair[1])):
-        if "ici_data_parallelism" in ici and "dcn_fsdp_parallelism" in dcn:
-            continue  # the same split with FSDP on the fast link is never slower
+        # The same split with FSDP, or with the experts, on the fast link is never slower.
+        if "ici_data_parallelism" in ici and "dcn_fsdp_parallelism" in dcn and not fixed & _REST_KEYS:
+            continue
+        if "dcn_expert_parallelism" in dcn and (vars(settings) | ici)["ici_expert_parallelism"] < target.ici_devices:
+            continue
         found = Faults()
         trial = settings.model_copy(update=ici | dcn | batch)
         planned = plan.make(trial, model.traits, model.rules, target, found, [], suggest=False)
@@ -99,6 +116,8 @@ def remats(planned: Plan) -> list[tuple[Chosen, remat.Kept | None]]:
     for layer_input, places in itertools.product(
         inputs, itertools.product(("remat", "device", "offload"), repeat=len(groups))
     ):
+        if places.count("offload") > _MOST_OFFLOADED:
+            continue
         chosen = layer_input | {
             name: at for names, at in zip(groups, places, strict=True) for name in names if at != "remat"
         }

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from podfit._src.api import answer, request
+from podfit._src.api import answer, request, verdict
 from podfit._src.errors import PodfitError
 from podfit._src.options import Options
 from podfit._src.program import Program
@@ -31,6 +31,12 @@ class Task:
     def request(self) -> request.Request:
         command = {**self.given.command, **self.chosen, "compile_topology": self.target}
         return request.prepare(Given(self.given.file, command), self.program, self.options, from_text=True)
+
+    def unanswered(self, reason: str) -> Outcome:
+        try:
+            return verdict.unanswered(self.request(), reason)
+        except PodfitError as error:
+            return error
 
     def run(self, cancelled: threading.Event | None = None) -> Outcome:
         try:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from podfit._src.settings import mesh, rules, weights
+from podfit._src.settings import mesh, rule_files, rules, weights
 from podfit._src.settings.plan import Plan
 from podfit._src.settings.schema import CompileSettings, OptimizerSettings, RunSettings, Settings
 from podfit._src.settings.traits import Traits
@@ -28,6 +28,17 @@ def saved_settings(plan: Plan) -> dict[str, Any]:
     places |= {key for key in Settings.model_fields if key.startswith(("dump_", "compiled_", "debug_", "custom_mesh"))}
     saved = plan.settings.model_dump(mode="json", exclude_unset=True, exclude=places)
     return saved | ({"logical_axis_rules": _plain(plan.rules)} if "logical_axis_rules" in saved else {})
+
+
+def written_out(plan: Plan, *, merged_rules: bool) -> dict[str, Any]:
+    """All that was set, in a form that means the same in a file and on the command line. None takes a key out."""
+    values = plan.settings.model_dump(mode="json", exclude_unset=True)
+    if plan.settings.custom_mesh_and_rule and not merged_rules:
+        return values | dict.fromkeys(rule_files.KEYS)
+    if "logical_axis_rules" in values:
+        whole = {"logical_axis_rules": _plain(plan.rules), "override_logical_axis_rules": True}
+        return values | whole | {"custom_mesh_and_rule": None}
+    return values
 
 
 def of(plan: Plan) -> dict[str, Any]:

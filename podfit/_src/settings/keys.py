@@ -94,6 +94,10 @@ def _notice(keys: Iterable[str], remark: str) -> list[str]:
     return [f"{', '.join(keys)}: {remark}"] if keys else []
 
 
+def is_secret(key: str, value: Any) -> bool:
+    return isinstance(value, str) and bool(_SECRET.fullmatch(key)) and isinstance(typed(value), str)
+
+
 def without_secrets(command: Iterable[str]) -> str:
     """A command line that can be stored and shown."""
     words = ["", *command]
@@ -104,8 +108,8 @@ def without_secrets(command: Iterable[str]) -> str:
 
 
 def _hidden(word: str) -> str:
-    name, equals, _ = word.partition("=")
-    if equals and _SECRET.fullmatch(name):
+    name, _, value = word.partition("=")
+    if is_secret(name, value):
         return f"{name}=..."
     return re.sub(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/@\s]+(?=@)", "...", word)
 

@@ -74,7 +74,9 @@ def of_family(name: str) -> list[str]:
     """A family's slices, smallest first. Empty if `name` is not a family."""
     family = _ALIASES.get(name, name)
     if family in CARDS:
-        return [f"{family}-{count}" for count in (1, 2, 4, *range(GPUS_PER_HOST, 4097, GPUS_PER_HOST))]
+        # Past 128, only the counts that a model's sizes have a chance to divide over.
+        large = (factor << power for power in range(6, 13) for factor in (3, 4))
+        return [f"{family}-{count}" for count in (1, 2, 4, *range(GPUS_PER_HOST, 129, GPUS_PER_HOST), *large)]
     return [f"{family}-{count}" for count in GENERATIONS[family].counts] if family in GENERATIONS else []
 
 
