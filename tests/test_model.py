@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from conftest import prepare
+from tiny import QUICKLY, assert_close
 
 from podfit._src.llm import model, optimizer, state, step
 from podfit._src.llm.layout import Layout, make_mesh
@@ -47,7 +48,7 @@ def first_params(traits):
 
 def evaluate(layout, params):
     params = jax.device_put(params, jax.tree.map(lambda leaf: leaf.sharding, state.abstract_state(layout).params))
-    function = jax.jit(functools.partial(loss_and_gradients, layout))
+    function = jax.jit(functools.partial(loss_and_gradients, layout), compiler_options=QUICKLY)
     return jax.device_get(function(params, packed_batch(layout.plan.accumulation)))
 
 
@@ -56,14 +57,6 @@ def reference(traits):
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         layout = layout_of("remat_policy=none", "cpu-1", traits)
         return evaluate(layout, first_params(traits))
-
-
-def assert_close(found, expected):
-    def compare(path, ours, theirs):
-        assert np.abs(theirs).max() > 0
-        np.testing.assert_allclose(ours, theirs, atol=2e-4 * np.abs(theirs).max(), err_msg=str(path))
-
-    jax.tree.map_with_path(compare, found, expected)
 
 
 def test_against_the_textbook():
@@ -168,7 +161,7 @@ def test_a_packed_document_sees_no_other():
 )
 def test_the_checked_step_trains(words):
     layout = layout_of(f"learning_rate=0.01 steps=20 {words}")
-    compiled = step.build(jax.devices(), layout.plan)["train_step"].lower().compile()
+    compiled = step.build(jax.devices(), layout.plan)["train_step"].lower().compile(QUICKLY)
     current, hyper, losses = (state.initial_state(layout, 0), optimizer.Hyperparameters.of(layout.plan.settings), [])
     for _ in range(8):
         current, metrics = compiled(current, packed_batch(), hyper)

@@ -119,6 +119,7 @@ class Evidence:
             finished = verdict in ("fits", "compiled") and all(outcome.compiled for outcome in self.outcomes)
             stage = "arguments" if worst.memory.origin == "shapes" else "full" if finished else "buffer_assignment"
         options, counted = self.lowered.options[worst.step.name], worst.executable_bytes if stage == "full" else None
+        costed = worst if isinstance(self.request.source, Program) else self.outcomes[0]
         report = report_for(
             self.request,
             verdict=verdict,
@@ -130,7 +131,7 @@ class Evidence:
             findings=self._findings(worst),
             notes=self._notes(worst, stage, verdict),
             options=Option.of(options),
-            **(seen.fields if (seen := worst.outlook or self.outcomes[0].outlook) else {}),
+            **(costed.outlook or Outlook()).fields,
         )
         return report.model_copy(update={"advice": advice.next_steps(self.request, report)})
 

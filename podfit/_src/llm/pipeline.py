@@ -80,12 +80,8 @@ def _stage(
         )
         # The last stage's last word on a microbatch is its output.
         outputs = jax.lax.dynamic_update_index_in_dim(outputs, y, microbatch, 0)
-        return (
-            jax.lax.ppermute(y, "stage", [(s, (s + 1) % stages) for s in range(stages)]),
-            inputs,
-            outputs,
-            outlets,
-        ), None
+        passed_on = jax.lax.ppermute(y, "stage", [(sender, (sender + 1) % stages) for sender in range(stages)])
+        return (passed_on, inputs, outputs, outlets), None
 
     start = (jnp.zeros_like(inputs[0]), inputs, jnp.zeros_like(inputs), stacked.outlets)
     outputs = jax.lax.scan(tick, start, jnp.arange(tasks + stages - 1))[0][2]

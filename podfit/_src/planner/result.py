@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
@@ -54,6 +55,10 @@ class Row:
     def _request(self) -> Request:
         return self.task.request()
 
+    @functools.cached_property
+    def _own_sizes(self) -> Mapping[str, Any]:
+        return resolve.find_model(self.report.model.name).settings if self.report.model else {}
+
     def settings(self) -> dict[str, Any]:
         """All that was set, from any source, without the model, the target and secrets."""
         given, source = self.task.given, self._request.source
@@ -64,8 +69,7 @@ class Row:
             values = text.typed(values) | identity.written_out(
                 source, merged_rules="logical_axis_rules" in given.command
             )
-            sizes = resolve.find_model(source.settings.model_name).settings
-            values = {key: it for key, it in values.items() if key not in sizes or it != sizes[key]}
+            values = {key: it for key, it in values.items() if it != self._own_sizes.get(key)}
         else:
             values = text.typed(written | dict(self.task.chosen))
         if options := self._request.settings.compiler_options | {
@@ -82,8 +86,7 @@ class Row:
     @property
     def model_changes(self) -> list[str]:
         """A model's record beats a file, so these work on the command line only."""
-        sizes = resolve.find_model(self.report.model.name).settings if self.report.model else {}
-        return [f"{key}={_word(value)}" for key, value in self.settings().items() if key in sizes]
+        return [f"{key}={_word(value)}" for key, value in self.settings().items() if key in self._own_sizes]
 
     def as_yaml(self) -> str:
         head = {"model_name": self.report.model.name} if self.report.model else {}

@@ -33,7 +33,7 @@ _RESERVE = 2.5  # of the budget, in early compiles: the one that would start, an
 
 
 class _Spent(Exception):
-    """The budget is."""
+    """The budget has run out."""
 
 
 def platforms(question: Question) -> list[str]:
@@ -169,6 +169,9 @@ class Search:
         """Says whether it fits."""
         key = dataclasses.replace(task, early=True).key
         if not isinstance(outcome, Report):
+            repeats = sum(fault.endswith(outcome.faults[0]) for fault in self._refusal)
+            if not task.program and not self.result.rows and repeats >= 2:  # such as a flag, which no mesh can mend
+                raise outcome
             named = " ".join(f"{name}={value}" for name, value in task.chosen.items())
             self._refusal += [f"{named}: {fault}" for fault in outcome.faults]
             self.result.rows.pop(key, None)

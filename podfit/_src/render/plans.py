@@ -86,11 +86,8 @@ def remarks(result: Result) -> Iterator[str]:
         yield f"The first row offloads {format_bytes(memory.host_total_bytes)} to each host."
     if result.ended:
         yield f"{result.ended} Run it again to go on from the result cache."
-    yield (
-        f"{result.compiles} compiles"
-        + f", and {result.cached} answers from the result cache" * bool(result.cached)
-        + "."
-    )
+    cached = f", and {result.cached} from the result cache" * bool(result.cached)
+    yield f"{result.compiles} compile{'s' * (result.compiles != 1)}{cached}."
 
 
 def _table(result: Result) -> RenderableType:
