@@ -32,7 +32,8 @@ def saved_settings(plan: Plan) -> dict[str, Any]:
 
 def written_out(plan: Plan, *, merged_rules: bool) -> dict[str, Any]:
     """All that was set, in a form that means the same in a file and on the command line. None takes a key out."""
-    values = plan.settings.model_dump(mode="json", exclude_unset=True)
+    dumped = plan.settings.model_dump(mode="json", exclude_unset=True)
+    values = {key: int(it) if isinstance(it, float) and it.is_integer() else it for key, it in dumped.items()}
     if plan.settings.custom_mesh_and_rule and not merged_rules:
         return values | dict.fromkeys(rule_files.KEYS)
     if "logical_axis_rules" in values:
