@@ -33,7 +33,7 @@ SPACES = {
         f"dcn_expert_parallelism=1 {_FIXED}",
         {"per_device_batch_size": [1, 2, 4, 8, 12], "remat_policy": _POLICIES, "ici_expert_parallelism": [1, 2, 8]},
     ),
-    "program": (f"--program {_STEP} -t h100-8", {"batch": list(range(8, 257, 8)), "remat": ["true", "false"]}),
+    "program": (f"--program {_STEP} -t h100-8", {"batch": list(range(16, 513, 16)), "remat": ["true", "false"]}),
 }
 _HEADROOM = 0.05
 # What a plan searches. Of a published run it is told only the rest, such as the length and the types.
