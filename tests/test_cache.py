@@ -81,7 +81,7 @@ def test_what_the_key_holds(monkeypatch, tmp_path):
         keys.append(cache.key(target, {}))
     monkeypatch.setattr(cache.versions, "installed", lambda package: "9.9")
     keys.append(cache.key(target, {}))
-    monkeypatch.setattr(cache, "_source_hash", lambda: "edited")
+    monkeypatch.setattr(cache, "source_hash", lambda **_: "edited")
     keys.append(cache.key(target, {}))
     assert len(set(keys)) == len(keys)
     assert cache.key(target, {"xla_gpu_per_fusion_autotune_cache_dir": Choice(str(tmp_path), "-O")}) is None

@@ -46,9 +46,9 @@ def test_tensor_parallelism_over_hosts():
     rows = [row for row in report["collectives"] if row["bytes_each"] > 1000]
     assert {(row["kind"], row["link"], row["bytes_each"]) for row in rows} == {("all-reduce", "dcn", ROWS * WIDTH * 2)}
     assert sum(row["count"] for row in rows) == 2 * LAYERS
-    assert report["cost"]["seconds_by_cause"]["communication"] == pytest.approx(
-        sum(row["seconds"] for row in rows), rel=0.1
-    )
+    # Only the part that no computation hides is charged.
+    moving = sum(row["seconds"] for row in report["collectives"])
+    assert moving / 2 < report["cost"]["seconds_by_cause"]["communication"] <= moving
     assert "dcn_in_loop" in [finding["code"] for finding in report["findings"]]
 
 

@@ -133,7 +133,12 @@ def test_nothing_fits():
 
 def test_ctrl_c_and_the_budget_give_the_best_so_far():
     planning = subprocess.Popen(
-        command("plan", *PROGRAM, "--json", "-"), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        command("plan", *PROGRAM, "--json", "-"),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell's background job inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     assert "fits" in planning.stderr.readline()
     planning.send_signal(signal.SIGINT)

@@ -157,7 +157,7 @@ def test_padding(tmp_path):
     (tmp_path / "m-buffer-assignment.txt").write_text(NARROW_ASSIGNMENT)
     (tmp_path / "m.txt").write_text(NARROW_HLO)
     known = evidence()
-    known.add_dump(known.outcomes[0], dump.read(tmp_path / "m", "tpu"))
+    known.add_dump(known.outcomes[0], dump.read(tmp_path / "m", "tpu"), "")
     (finding,), (buffer,) = known.report().findings, known.report().memory.buffers
     assert (buffer.name, buffer.bytes, buffer.unpadded_bytes) == ("points", 2**29, 2**24)
     assert (finding.code, finding.gain_bytes) == ("padding", 2**29 - 2**24)
