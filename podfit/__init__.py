@@ -5,14 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from podfit._src.api.check import check
+    from podfit._src.api.kernels import check_kernels
     from podfit._src.api.load import load
     from podfit._src.errors import PodfitError
     from podfit._src.report import Report
 
-__all__ = ["PodfitError", "Report", "check", "load"]
+__all__ = ["PodfitError", "Report", "check", "check_kernels", "load"]
 
 # Exports load on first use, so that `--help` and the worker do not pay for them.
-_HOMES = {"PodfitError": "errors", "Report": "report", "check": "api.check", "load": "api.load"}
+_HOMES = {
+    "PodfitError": "errors",
+    "Report": "report",
+    "check": "api.check",
+    "check_kernels": "api.kernels",
+    "load": "api.load",
+}
 
 
 def __getattr__(name: str) -> Any:

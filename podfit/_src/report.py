@@ -10,7 +10,10 @@ SCHEMA_VERSION = 1
 Verdict = Literal["fits", "does_not_fit", "compiled", "no_answer"]
 Stage = Literal["arguments", "buffer_assignment", "full"]
 
+# Looked for only when kernels are checked.
+KERNEL_CODES = ("deadlock", "out_of_range", "race", "relies_on_dma_order", "semaphore_leak")
 FINDING_CODES = (
+    *KERNEL_CODES,
     "dcn_in_loop",
     "involuntary_remat",
     "not_donated",

@@ -24,6 +24,9 @@ def check(
     fail_on: Annotated[
         list[str] | None, typer.Option(metavar="CODE", help="Exit 1 on a finding, such as not_donated.")
     ] = None,
+    kernels: Annotated[
+        bool, typer.Option("--kernels", help="Also check the Pallas kernels, and report a refuted one as a finding.")
+    ] = False,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the result cache.")] = False,
     html: page.HtmlPath = None,
     timeout: question.Timeout = None,
@@ -39,6 +42,7 @@ def check(
     from podfit._src.api import answer
     from podfit._src.api.gate import Gate
     from podfit._src.render.live import Display
+    from podfit._src.report import KERNEL_CODES
 
     faults = Faults()
     gate = Gate.parse(headroom, fail_on or [], faults)
@@ -50,7 +54,12 @@ def check(
     display.notices(request.notices)
     question.show_shardings_if_asked(request, display, seconds)
     with display:
-        report = answer.answer(request, answer.Manner(early, not no_cache, seconds, display))
+        manner = answer.Manner(early, not no_cache, seconds, display)
+        report = answer.answer(request, manner)
+        if kernels or not gate.fail_on.isdisjoint(KERNEL_CODES):
+            from podfit._src.api import kernels as of_kernels
+
+            report = of_kernels.added_to(report, request, manner)
     display.result(report, gate.objections(report))
     page.write(html, page.of_report(report), display.say)
     json_output.write(json, report.model_dump(mode="json"))

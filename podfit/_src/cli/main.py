@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from podfit._src.cli import check, compile, diff, explain, inspect, models, plan, shardings, targets, train
+from podfit._src.cli import check, compile, diff, explain, inspect, kernels, models, plan, shardings, targets, train
 from podfit._src.errors import NoAnswer, PodfitError
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.command()(plan.plan)
 app.command()(explain.explain)
 app.command()(shardings.shardings)
 app.command()(diff.diff)
+app.command()(kernels.kernels)
 app.command()(targets.targets)
 app.command()(models.models)
 

@@ -61,6 +61,10 @@ def _run(job: protocol.Job, folder: Path, send: Send) -> None:
     backend = xla.Backend(job.target, job.options, may_tune=job.save)
     if job.shardings_only:
         return send(_inventory(job, backend, send))
+    if job.kernels:
+        from podfit._src.worker import kernels
+
+        return send(kernels.examine_program(backend, lambda: _lower(job, backend, send), job.kernels))
     lowerings = _lower(job, backend, send)
     # A built-in model's second step stands for its initialisation, and is only there to be measured.
     to_save = range(len(lowerings) if isinstance(job.source, Program) else 1) if job.save else range(0)
@@ -156,8 +160,17 @@ def _lower(job: protocol.Job, backend: xla.Backend, send: Send) -> list[xla.Lowe
         steps, home = dict(llm.build(jax.devices(), job.source)), str(Path(llm.__file__).parent)
         blame = contextlib.nullcontext()
     send(protocol.Progress("lowering"))
-    with blame:
+    with blame, _naming_kernels(job):
         return [backend.lower(name, staged, home) for name, staged in steps.items()]
+
+
+def _naming_kernels(job: protocol.Job) -> contextlib.AbstractContextManager[None]:
+    """So that a user's kernel that cannot be lowered is refused by name. Others need not import Pallas."""
+    if job.kernels or not isinstance(job.source, Program) or "jax.experimental.pallas" not in sys.modules:
+        return contextlib.nullcontext()
+    from podfit._src.kernels.lowering import Modules
+
+    return Modules().watching(never_interpret=False)
 
 
 def _failure(error: Exception, step: int | None = None) -> protocol.Failed:

@@ -12,6 +12,7 @@ from podfit._src.targets.target import Target
 
 if TYPE_CHECKING:
     from podfit._src.artifact.manifest import Machine, SavedStep
+    from podfit._src.kernel_report import Inquiry, KernelResult
     from podfit._src.settings.plan import Plan
 
 
@@ -26,6 +27,7 @@ class Job:
     dump_jaxpr: bool = False
     verify: Path | None = None  # instead of all that, try this artifact
     shardings_only: bool = False  # or only trace, and answer with an `Inventory`
+    kernels: "Inquiry | None" = None  # or examine the Pallas kernels
 
 
 class DescribeAttached:
@@ -69,6 +71,13 @@ class Verified:
 
 
 @dataclasses.dataclass(frozen=True)
+class Examined:
+    kernels: "list[KernelResult]"
+    files: dict[str, str]  # by name: `.jaxpr`, `.mlir` and `.pml`
+    notes: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
 class Refused:
     """The input is wrong."""
 
@@ -83,7 +92,7 @@ class Failed:
     step: int | None = None
 
 
-Event = Progress | Lowered | Compiled | Verified | Refused | Failed | Target | Inventory
+Event = Progress | Lowered | Compiled | Verified | Examined | Refused | Failed | Target | Inventory
 
 
 def jaxpr_folder(folder: Path) -> Path:

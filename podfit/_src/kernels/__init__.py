@@ -1,0 +1,1 @@
+"""Finds Pallas kernels, traces their synchronisation, and checks every schedule of it."""

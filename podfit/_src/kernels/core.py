@@ -1,0 +1,198 @@
+"""One core while its kernel is traced: records its events, and follows the scalars that it keeps in SMEM."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from podfit._src.kernels.events import (
+    Access,
+    Budget,
+    Copy,
+    Event,
+    Fault,
+    Life,
+    Mark,
+    Memory,
+    Place,
+    Region,
+    Signal,
+    Trace,
+    Undecided,
+    Wait,
+)
+from podfit._src.kernels.scalars import Unknown
+from podfit._src.kernels.views import View
+
+_MAX_EVENTS = 4_000_000
+
+
+@dataclasses.dataclass
+class Recording:
+    """What all cores share."""
+
+    trace: Trace
+    mesh: Mapping[str, int]
+    budget: Budget
+    memories: dict[Hashable, Memory] = dataclasses.field(default_factory=dict)
+    believed: set[tuple[int, Memory]] = dataclasses.field(default_factory=set)  # a core went by the values in these
+    written_by_others: set[tuple[int, Memory]] = dataclasses.field(default_factory=set)
+    events: int = 0
+
+    def memory(self, key: Hashable, name: str, shape: tuple[int, ...], space: str) -> Memory:
+        if key not in self.memories:
+            self.memories[key] = Memory(name, shape, space)
+        return self.memories[key]
+
+
+class Core:
+    def __init__(self, recording: Recording, thread: int, call: int, entered: Place | None) -> None:
+        self.recording, self.thread, self.call = recording, thread, call
+        self.device, self.index = recording.trace.device_and_core(thread)
+        sizes = tuple(recording.mesh.values())
+        self.coordinates = dict(zip(recording.mesh, map(int, np.unravel_index(self.device, sizes)), strict=True))
+        self.grid: tuple[int, ...] = ()
+        self.point: tuple[int, ...] = ()
+        self.guessing = False  # inside a branch that may not be taken
+        self.given: dict[Memory, Callable[[], np.ndarray | None]] = {}
+        self._scalars: dict[Memory, np.ndarray] = {}
+        self._events = recording.trace.threads[thread]
+        self._since_last_sync: set[Access] = set()
+        self._scopes = collections.Counter[Hashable]()
+        # Scoped memory is a fixed address. It is free for use as soon as the scope that last had it has ended.
+        self._free_since: dict[str, Place | None] = collections.defaultdict(lambda: entered)
+
+    def record(self, event: Event) -> Place:
+        self._events.append(event)
+        if not isinstance(event, Access):
+            self._since_last_sync.clear()
+        self.recording.events += 1
+        if self.recording.events > _MAX_EVENTS:
+            raise Undecided(f"It makes more than {_MAX_EVENTS:,} accesses, DMAs and waits. Check smaller sizes.")
+        return self.thread, len(self._events) - 1
+
+    def region(self, view: View, thread: int | None = None) -> Region:
+        owner = self.thread if thread is None else thread
+        if view.memory.shared:
+            owner -= owner % self.recording.trace.cores
+        return Region(owner, view.memory, view.box, view.exact and not self.guessing)
+
+    def touch(self, view: View, writes: bool, source: str) -> None:
+        access = Access(self.region(view), writes, source)
+        if all(view.box) and access not in self._since_last_sync:
+            self._since_last_sync.add(access)
+            self.record(access)
+
+    def signal(self, semaphore: View, amount: int, thread: int, source: str) -> None:
+        if amount < 0:
+            raise Undecided(f"{source} signals a negative amount, which the checker does not model.")
+        if amount:
+            self.record(Signal(self._semaphore(semaphore, thread, source), amount, source))
+
+    def wait(self, semaphore: View, amount: int, source: str) -> None:
+        if amount < 0:
+            raise Undecided(f"{source} waits for a negative amount, which the checker does not model.")
+        if amount:
+            self.record(Wait(self._semaphore(semaphore, self.thread, source), amount, source))
+
+    def copy(
+        self, src: View, dst: View, sent: View | None, received: View | None, thread: int, priority: int, source: str
+    ) -> None:
+        if src.bytes != dst.bytes:
+            raise Fault("out_of_range", f"starts a DMA of {src.bytes} bytes into a slice of {dst.bytes} ({source})")
+        if not src.bytes:
+            return
+        start, end = self.region(src), self.region(dst, thread)
+        if (
+            start[:2] == end[:2]
+            and start != end
+            and all(set(a) & set(b) for a, b in zip(start.box, end.box, strict=True))
+        ):
+            if not (start.exact and end.exact):
+                raise Undecided(f"The two ends of the DMA at {source} are reshaped, and may overlap.")
+            raise Fault("race", f"starts a DMA from {start} to {end}, which overlap ({source})")
+        semaphores = (
+            sent and self._semaphore(sent, self.thread, source),
+            received and self._semaphore(received, thread, source),
+        )
+        queue = thread // self.recording.trace.cores, priority
+        self.record(Copy(start, end, *semaphores, src.bytes, queue, source))  # type: ignore[arg-type]
+        if thread != self.thread or (dst.memory.shared and self.recording.trace.cores > 1):
+            self.recording.written_by_others.add(end[:2])
+        if thread == self.thread:
+            values = self._given(src) if dst.memory.space == "smem" else None
+            self.store(dst, Unknown(f"what the DMA at {source} brings", src.memory.name) if values is None else values)
+
+    def _semaphore(self, view: View, thread: int, source: str) -> Region:
+        if any(len(span) != 1 for span in view.box):
+            raise Undecided(f"{source} picks a semaphore from a reshaped array.")
+        return Region(thread, view.memory, view.box)
+
+    def thread_of(self, device: int | None, core: int | None, source: str) -> int:
+        """With no core named, a message goes to the core of the sender's own index."""
+        cores, devices = self.recording.trace.cores, math.prod(self.recording.mesh.values())
+        core = self.index if core is None else core
+        if device is not None and not 0 <= device < devices:
+            raise Fault("out_of_range", f"addresses device {device}, and the mesh has {devices} ({source})")
+        if not 0 <= core < cores:
+            raise Fault("out_of_range", f"addresses core {core}, and the kernel runs on {cores} a device ({source})")
+        return (self.thread // cores if device is None else device) * cores + core
+
+    def load(self, view: View, source: str) -> Any:
+        """One scalar."""
+        if view.memory.space == "smem" and view.exact:
+            value = self._held(view.memory)[tuple(span.start for span in view.box)]
+            if value is not None:
+                self.recording.believed.add((self.thread, view.memory))
+                return value
+        return Unknown(f"{view.memory.name}, read at {source}", view.memory.name)
+
+    def store(self, view: View, value: Any) -> None:
+        if view.memory.space != "smem":
+            self.given.pop(view.memory, None)
+            return
+        held, where = self._held(view.memory), _slices(view)
+        if self.guessing or not view.exact:
+            value = Unknown(f"what was stored in {view.memory.name} under a condition or a mask")
+        held[where] = value.reshape(held[where].shape) if isinstance(value, np.ndarray) else value
+
+    def refill(self, memory: Memory, values: Callable[[], np.ndarray | None]) -> None:
+        self.given[memory] = values
+        self._scalars.pop(memory, None)
+
+    def _held(self, memory: Memory) -> np.ndarray:
+        if memory not in self._scalars:
+            values = self.given[memory]() if memory in self.given else None
+            known = values is not None and values.shape == memory.shape
+            self._scalars[memory] = (
+                values.astype(object) if values is not None and known else np.full(memory.shape, None)
+            )
+        return self._scalars[memory]
+
+    def _given(self, view: View) -> np.ndarray | None:
+        if view.memory.space == "smem" or view.memory not in self.given or not view.exact or None in view.axes:
+            return None
+        values = self.given[view.memory]()
+        self.recording.believed.add(self.region(view)[:2])
+        return None if values is None else values[_slices(view)].astype(object)
+
+    def allocate(self, scope: Hashable, name: str, shape: tuple[int, ...], space: str) -> tuple[Memory, Place | None]:
+        """Cores that enter one scope for the same time get memory at the same address."""
+        self._scopes[scope] += 1
+        memory = self.recording.memory((self.call, scope, self._scopes[scope]), name, shape, space)
+        memory.scoped = True
+        return memory, self._free_since[space]
+
+    def release(self, allocated: list[tuple[Memory, Place | None]], source: str) -> None:
+        end = self.record(Mark(f"frees {', '.join(memory.name for memory, _ in allocated)}", source))
+        for memory, after in allocated:
+            self.recording.trace.lives[self.thread, memory] = Life(after, end)
+            self._free_since[memory.space] = end
+            self._scalars.pop(memory, None)
+
+
+def _slices(view: View) -> tuple[Any, ...]:
+    return (*(slice(span.start, span.stop, span.step) for span in view.box), ...)

@@ -1,0 +1,178 @@
+"""The equations of a kernel that touch references, as steps that record a core's events."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from podfit._src import pallas_private
+from podfit._src.kernels.core import Core
+from podfit._src.kernels.events import Fault, Undecided
+from podfit._src.kernels.frame import Frame, Slot, depends_on_data
+from podfit._src.kernels.scalars import Unknown, is_integer
+from podfit._src.kernels.views import OutOfRange, View
+from podfit._src.pallas_private import Reference
+
+Run = Callable[[Core], None]
+
+ACCESSES = ("get", "swap", "addupdate", "masked_load", "masked_swap")
+SYNCHRONISING = ("dma_start", "dma_wait", "semaphore_signal", "semaphore_wait")
+
+
+class Effect:
+    """One equation. Its operands are slots of `frame`."""
+
+    def __init__(self, equation: Any, frame: Frame, slots: Sequence[Slot], source: str) -> None:
+        self._equation, self._frame, self._slots, self._source = equation, frame, slots, source
+        self._values = frame.values
+
+    def access(self, result: Slot | None, *, recorded: bool) -> Run | None:
+        """Nothing, if it can neither race, nor be out of range, nor matter to a scalar."""
+        name, slots, mask = self._equation.primitive.name, self._slots, None
+        if name.startswith("masked"):
+            base, transforms, *rest = pallas_private.operands(self._equation, slots)
+            value, mask = (None, rest[0]) if name == "masked_load" else rest
+        else:
+            base, value = slots[0], None if name == "get" else slots[1]
+            transforms = pallas_private.operands(self._equation, slots[1 + (value is not None) :])
+        reference = pallas_private.reference(base, transforms)
+        assert reference
+        space = pallas_private.memory_space(self._equation.invars[0].aval, "vmem")
+        if not recorded and space == "vmem" and self._always_in_range(reference):
+            return None
+        view_of, values, source = self._view(reference, masked=mask is not None), self._values, self._source
+        scalar = bool(self._equation.outvars) and is_integer(self._equation.outvars[0].aval)
+        stored = value if scalar or value is None else self._frame.constant(Unknown(f"what is stored at {source}"))
+
+        def run(core: Core) -> None:
+            view = view_of(core)
+            if recorded or view.memory.shared:
+                core.touch(view, value is not None, source)
+            if result is not None:
+                values[result] = core.load(view, source)
+            if stored is not None:
+                core.store(view, values[stored])
+
+        return run
+
+    def _always_in_range(self, reference: Reference) -> bool:
+        if reference.chosen_by is not None or [each.kind for each in reference.transforms] not in ([], ["sliced"]):
+            return False
+        spans = reference.transforms[0].argument if reference.transforms else []
+        return all(
+            not any(isinstance(part, Slot) for part in span)
+            and 0 <= span[0] <= length - 1 - ((span[1] or 1) - 1) * span[2]
+            for span, length in zip(spans, self._equation.invars[0].aval.shape, strict=False)
+        )
+
+    def dma_start(self) -> Run:
+        *references, device = pallas_private.operands(self._equation, self._slots)
+        src, dst, received, sent = (self._optional_view(each) for each in references)
+        thread_of, source, priority = self._thread(device, None), self._source, self._equation.params["priority"]
+        return lambda core: core.copy(
+            src(core), dst(core), sent(core), received(core), thread_of(core), priority, source
+        )
+
+    def dma_wait(self) -> Run:
+        """A wait for the sender has its two ends swapped, so both kinds count the second one's bytes."""
+        _, sized, semaphore = map(self._optional_view, pallas_private.operands(self._equation, self._slots)[:3])
+
+        def run(core: Core) -> None:
+            # Only the size is used, so authors pass any slice of that size.
+            if view := semaphore(core):
+                core.wait(view, sized(core, size_only=True).bytes, self._source)
+
+        return run
+
+    def semaphore_signal(self) -> Run:
+        base, transforms, amount, device, core_index = pallas_private.operands(self._equation, self._slots)
+        semaphore, thread_of = self._optional_view(base, transforms), self._thread(device, core_index)
+        return lambda core: core.signal(semaphore(core), self._known(amount, "amount"), thread_of(core), self._source)
+
+    def semaphore_wait(self) -> Run:
+        base, transforms, amount, decrement = pallas_private.operands(self._equation, self._slots)
+        semaphore = self._optional_view(base, transforms)
+
+        def run(core: Core) -> None:
+            if not self._known(decrement, "wait"):
+                raise Undecided(f"The wait at {self._source} leaves its count, which the checker does not model.")
+            core.wait(semaphore(core), self._known(amount, "amount"), self._source)
+
+        return run
+
+    def _known(self, operand: Any, what: str) -> Any:
+        value = self._values[operand] if type(operand) is Slot else operand
+        if type(value) is Unknown:
+            raise depends_on_data(f"The {what} at {self._source}", value)
+        return value
+
+    def _optional_view(self, base: Any, transforms: Sequence[Any] = ()) -> Callable[..., Any]:
+        reference = pallas_private.reference(base, transforms)
+        return self._view(reference) if reference else lambda core: None
+
+    def _view(self, reference: Reference, *, masked: bool = False) -> Callable[..., View]:
+        base, transforms, chosen_by = reference
+        cases = [] if chosen_by is None else [self._view(each) for each in base]
+        values, known = self._values, self._known
+
+        def view_of(core: Core, size_only: bool = False) -> View:
+            view = cases[min(max(known(chosen_by, "choice"), 0), len(cases) - 1)](core) if cases else values[base]
+            if type(view) is not View:
+                raise Undecided(f"The checker cannot tell which reference {self._source} uses.")
+            for kind, argument in transforms:
+                if kind == "sliced":
+                    spans = [
+                        (0 if size_only else known(at, "index"), known(size, "size"), by) for at, size, by in argument
+                    ]
+                    try:
+                        view = view.sliced(spans, masked=masked or size_only)
+                    except OutOfRange as error:
+                        raise Fault("out_of_range", f"takes {error} ({self._source})") from None
+                elif argument is None:
+                    raise Undecided(f"The reference at {self._source} has a {kind}, which the checker does not know.")
+                else:
+                    view = getattr(view, kind)(argument)
+            return view
+
+        return view_of
+
+    def _thread(self, device: Any, core_index: Any) -> Callable[[Core], int]:
+        logical = getattr(self._equation.params.get("device_id_type"), "name", "") == "LOGICAL"
+
+        def thread_of(core: Core) -> int:
+            mesh, index, number = core.recording.mesh, self._known(core_index, "core"), None
+            if isinstance(device, Mapping):
+                wanted = dict(core.coordinates)
+                for names, value in device.items():
+                    names = names if isinstance(names, tuple) else (names,)
+                    if names[0] in mesh:
+                        wanted |= self._coordinates(core, names, self._known(value, "device"))
+                    else:
+                        index = self._known(value, "core")
+                number = _flat(wanted, mesh)
+            elif logical and device is not None:
+                number = self._known(device, "device")
+            elif device is not None:
+                parts = device if isinstance(device, tuple | list) else [device]
+                wanted = {}
+                for name, part in zip(mesh, parts, strict=False):
+                    wanted |= self._coordinates(core, (name,), self._known(part, "device"))
+                number = _flat(wanted, mesh) if len(parts) == len(mesh) else self._known(parts[0], "device")
+            return core.thread_of(number, index, self._source)
+
+        return thread_of
+
+    def _coordinates(self, core: Core, names: tuple[str, ...], index: int) -> dict[str, int]:
+        mesh, coordinates = core.recording.mesh, {}
+        if not 0 <= index < (size := math.prod(mesh[name] for name in names)):
+            axis = " × ".join(map(str, names))
+            raise Fault("out_of_range", f"addresses device {index} on axis {axis}, which has {size} ({self._source})")
+        for name in reversed(names):
+            index, coordinates[name] = divmod(index, mesh[name])
+        return coordinates
+
+
+def _flat(coordinates: Mapping[str, int], mesh: Mapping[str, int]) -> int:
+    number = 0
+    for name, size in mesh.items():
+        number = number * size + coordinates[name]
+    return number

@@ -1,0 +1,215 @@
+"""From a traced program to a verdict on each of its kernels. The only place where "verified" is decided."""
+
+import collections
+import dataclasses
+import hashlib
+import itertools
+import math
+import re
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from podfit._src.errors import PodfitError, did_you_mean
+from podfit._src.kernel_report import Block, Inquiry, KernelFinding, KernelResult, KernelVerdict, SpinResult
+from podfit._src.kernels import calls, findings, promela, spin, tracing, vmem
+from podfit._src.kernels.calls import Call
+from podfit._src.kernels.events import Budget, Fault, Trace, Undecided
+from podfit._src.kernels.lowering import Modules
+
+_TRIPS = 3  # of a loop around calls that share a barrier semaphore
+
+
+class Chip(NamedTuple):
+    cores: int  # that run one device's kernel
+    limits: vmem.Limits
+
+
+@dataclasses.dataclass
+class Outcome:
+    findings: list[KernelFinding] = dataclasses.field(default_factory=list)
+    reason: str | None = None
+    trace: Trace | None = None  # the last one, which is the one that shows a fault
+
+
+def examine(
+    jaxprs: Sequence[Any], chip: Chip | str, inquiry: Inquiry, modules: Modules, compiled: str = ""
+) -> tuple[list[KernelResult], dict[str, str]]:
+    """`chip` may instead say why nothing is checked. `compiled` is the TPU compiler's module, if there is one."""
+    finder = calls.Finder(inquiry.scalars)
+    programs = [finder.find(jaxpr) for jaxpr in jaxprs]
+    if unused := [name for name in inquiry.scalars if name not in finder.names]:
+        known = f" Values can be given for {', '.join(sorted(finder.names)[:20])}." if finder.names else ""
+        raise PodfitError(
+            *(
+                f"--scalars {name}: no unknown integer has that name.{did_you_mean(name, finder.names) or known}"
+                for name in unused
+            )
+        )
+    alike: dict[Hashable, list[Call]] = collections.defaultdict(list)
+    for call in itertools.chain.from_iterable(map(calls.flattened, programs)):
+        alike[_identity(call)].append(call)
+    rows: dict[tuple[Hashable, ...], list[Call]] = {}
+    for program in programs:
+        by_barrier = collections.defaultdict(list)
+        for call in calls.flattened(program, _TRIPS):
+            if call.kernel.barrier is not None and call.kernel.communicates:
+                by_barrier[call.kernel.barrier].append(call)
+        rows |= {tuple(map(_identity, row)): row for row in by_barrier.values() if len(row) > 1}
+    examiner = _Examiner(chip, inquiry, modules, compiled)
+    alone = {identity: examiner.check(same[:1]) for identity, same in alike.items()}
+    outcomes, shared = dict(alone), {}
+    for identities, row in rows.items():
+        if all(not alone[identity].findings and not alone[identity].reason for identity in identities):
+            outcome = examiner.check(row)
+            for identity in set(identities):
+                shared[identity] = len(row)
+                if not (outcomes[identity].findings or outcomes[identity].reason):
+                    outcomes[identity] = _across_calls(outcome, len(row))
+    results = [examiner.result(same, outcomes[identity], shared.get(identity, 0)) for identity, same in alike.items()]
+    return results, examiner.files
+
+
+def _identity(call: Call) -> Hashable:
+    """Equal for calls that need one check between them."""
+    digest = hashlib.sha256()
+    used = {operand.argument for operand in call.kernel.operands if operand.space in ("smem", "hbm")}
+    for number, known in enumerate(call.arguments):
+        if known and (number in used or number < call.kernel.grid.count(None)):
+            axes = sorted(known.axes)
+            for point in itertools.product(*(range(call.mesh[axis]) for axis in axes)):
+                value = known.at(dict(zip(axes, point, strict=True)))
+                digest.update(f"{number}{axes}".encode() + (b"" if value is None else np.asarray(value).tobytes()))
+    return call.kernel.text, tuple(call.mesh.items()), call.on_some_devices, digest.digest()
+
+
+def _across_calls(outcome: Outcome, count: int) -> Outcome:
+    context = (
+        f" Each call is sound alone. These {count} share a barrier semaphore, so one call's signal can pass for "
+        "another's, unless something else synchronises the devices between them. Give each its own collective_id, "
+        "or end the barrier with a second one."
+    )
+    found = [finding.model_copy(update={"message": finding.message + context}) for finding in outcome.findings]
+    return dataclasses.replace(outcome, findings=found)
+
+
+class _Examiner:
+    def __init__(self, chip: Chip | str, inquiry: Inquiry, modules: Modules, compiled: str) -> None:
+        self._chip, self._inquiry, self._modules, self._compiled = chip, inquiry, modules, compiled
+        self.files: dict[str, str] = {}
+        self._stems = collections.Counter[str]()
+
+    def check(self, row: list[Call]) -> Outcome:
+        kernels = list(dict.fromkeys(call.kernel for call in row))
+        if isinstance(self._chip, str) or kernels[0].unchecked:
+            return Outcome(reason=self._chip if isinstance(self._chip, str) else kernels[0].unchecked)
+        if row[0].on_some_devices and kernels[0].communicates:
+            return Outcome(reason="It communicates, and whether or how often it is called differs between devices.")
+        outcome, budget = Outcome(), Budget(self._inquiry.budget_seconds)
+        for axes in itertools.product(*(tracing.splits(kernel, self._chip.cores) for kernel in kernels)):
+            try:
+                outcome.trace = tracing.trace(row, self._chip.cores, dict(zip(kernels, axes, strict=True)), budget)
+                for finding in findings.find(outcome.trace, budget, in_order=self._inquiry.assume_dma_order):
+                    outcome.findings.append(finding)
+            except Fault as fault:
+                outcome.findings.append(KernelFinding(code=fault.code, message=str(fault)))
+            except Undecided as why:
+                outcome.reason = str(why)
+            if outcome.findings and axes[0] is not None:
+                split = f" The two cores share grid axis {axes[0]}, which is parallel."
+                outcome.findings = [it.model_copy(update={"message": it.message + split}) for it in outcome.findings]
+            if outcome.findings or outcome.reason:
+                break
+        return outcome
+
+    def result(self, same: list[Call], outcome: Outcome, in_a_row: int) -> KernelResult:
+        call, kernel, chip = same[0], same[0].kernel, self._chip
+        found, reason, memory = list(outcome.findings), outcome.reason, {}
+        if not isinstance(chip, str) and not kernel.unchecked:
+            counted = set(vmem.by_compiler(self._compiled, kernel.name))
+            exact = len(counted) == 1 and max(counted) > 0  # two sizes under one name cannot be told apart
+            used = max(counted) if exact else vmem.lower_bound(kernel)
+            memory = {"vmem_bytes": used, "vmem_origin": "compiler" if exact else "lower_bound"}
+            memory["vmem_limit_bytes"] = chip.limits.for_kernel(kernel)
+            found += filter(None, [None if exact else vmem.overflow(kernel, used, chip.limits)])
+        module = self._modules.of(kernel)
+        second = self._write_files(call, outcome, module)
+        if second and second.verdict != "verified" and not found and not reason:
+            reason = f"podfit found no fault, but: {second.message}"
+        verdict: KernelVerdict = "refuted" if found else "inconclusive" if reason else "verified"
+        return KernelResult(
+            name=kernel.name,
+            source=kernel.source,
+            verdict=verdict,
+            reason=reason if verdict == "inconclusive" else None,
+            calls=len(same),
+            devices=math.prod(call.mesh.values()),
+            cores=outcome.trace.cores if outcome.trace else 1,
+            grid=list(kernel.grid),
+            blocks=[self._block(call, number) for number in range(len(kernel.operands))],
+            aliases={kernel.operands[given].name: kernel.operands[out].name for out, given in kernel.aliases.items()},
+            compiler_params=kernel.options,
+            lowered=module is not None,
+            findings=found,
+            assumptions=self._assumptions(call, outcome.trace, in_a_row) if outcome.trace else [],
+            spin=second,
+            **memory,
+        )
+
+    def _block(self, call: Call, number: int) -> Block:
+        operand, on_tpu = call.kernel.operands[number], not isinstance(self._chip, str)
+        return Block(
+            name=operand.name,
+            role=operand.role,
+            array=f"{operand.array.dtype}{list(operand.array.shape)}".replace(" ", ""),
+            block_shape=list(operand.aval.shape),
+            memory=operand.space if on_tpu else "device",
+            buffers=vmem.buffers(call.kernel, operand) if on_tpu else 1,
+            vmem_bytes=vmem.of_operand(call.kernel, number) if on_tpu else 0,
+        )
+
+    def _write_files(self, call: Call, outcome: Outcome, module: str | None) -> SpinResult | None:
+        kernel, inquiry = call.kernel, self._inquiry
+        stem = re.sub(r"[^A-Za-z0-9_]", "_", kernel.name)[:100] or "kernel"
+        self._stems[stem.lower()] += 1
+        if (count := self._stems[stem.lower()]) > 1:
+            stem += f"-{count}"
+        if inquiry.mosaic:
+            self.files[f"{stem}.jaxpr"] = f"{kernel.jaxpr}\n"
+            self.files |= {f"{stem}.mlir": module} if module else {}
+        if not outcome.trace or not (inquiry.promela or inquiry.spin):
+            return None
+        model = promela.write(outcome.trace, f"{kernel.name}, grid {kernel.grid}", in_order=inquiry.assume_dma_order)
+        self.files[f"{stem}.pml"] = model.text
+        return spin.run(model, outcome.trace, inquiry.budget_seconds) if inquiry.spin else None
+
+    def _assumptions(self, call: Call, trace: Trace, in_a_row: int) -> list[str]:
+        kernel, inquiry = call.kernel, self._inquiry
+        mesh = " × ".join(f"{axis}={size}" for axis, size in call.mesh.items() if size > 1)
+        given = ", ".join(f"{name}={str(value)[:60]}" for name, value in inquiry.scalars.items())
+        copies, talks = "dma_start" in kernel.primitives, kernel.communicates
+        order = (
+            "One core's DMAs to one device run one by one." if inquiry.assume_dma_order else "DMAs finish in any order."
+        )
+        cases = [
+            (True, f"These shapes and this grid, on {f'the mesh {mesh}' if mesh else 'one device'}."),
+            (given, f"Only for the given values: {given}."),
+            (trace.cores > 1, f"{trace.cores} cores each take half of one parallel grid axis, whichever it is."),
+            (
+                any(operand.buffers > 1 for operand in kernel.operands),
+                "The pipeline fetches one step ahead, and writes back one step behind.",
+            ),
+            (copies, order),
+            (talks, "All devices make the call, with their semaphores at zero."),
+            (talks and trace.cores > 1, "A message that names no core goes to the core with the sender's index."),
+            (
+                talks and kernel.barrier is None and not kernel.option("skip_device_barrier"),
+                "The compiler's own barrier comes before the kernel.",
+            ),
+            (
+                in_a_row,
+                f"{in_a_row} calls in a row share its barrier semaphore; a loop counts for at most {_TRIPS} trips.",
+            ),
+        ]
+        return [text for holds, text in cases if holds]

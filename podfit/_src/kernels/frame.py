@@ -1,0 +1,24 @@
+"""Where a kernel's scalars and references are kept while it is traced."""
+
+from typing import Any
+
+from podfit._src.kernels.events import Undecided
+from podfit._src.kernels.scalars import Unknown
+
+
+class Slot(int):
+    """An index into a frame, as opposed to a number that is written in the kernel."""
+
+
+class Frame:
+    def __init__(self) -> None:
+        self.values: list[Any] = []
+
+    def constant(self, value: Any = None) -> Slot:
+        self.values.append(value)
+        return Slot(len(self.values) - 1)
+
+
+def depends_on_data(what: str, value: Unknown) -> Undecided:
+    hint = f" Check it for given values with --scalars {value.operand}=VALUES." if value.operand else ""
+    return Undecided(f"{what} depends on {value.origin}.{hint}")

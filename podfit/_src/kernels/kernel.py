@@ -1,0 +1,194 @@
+"""One Pallas kernel, in one form for `pallas_call`, `pl.kernel` and `core_map`."""
+
+import dataclasses
+import enum
+import functools
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from jax.extend import core
+
+from podfit._src import pallas_private
+from podfit._src.kernels import sources
+
+PRIMITIVES = ("pallas_call", "mpmd_map", "core_map")
+# Equations that only call the jaxpr in this parameter.
+INLINED = {
+    **dict.fromkeys(("jit", "pjit", "remat2", "checkpoint"), "jaxpr"),
+    **dict.fromkeys(("closed_call", "core_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    name: str
+    role: Literal["scalars", "input", "output", "scratch"]
+    aval: Any  # of the reference that the kernel gets
+    space: str
+    argument: int | None = None  # among the call's
+    window: Any = None  # its block mapping, if the pipeline moves it
+
+    @property
+    def array(self) -> Any:
+        return self.window.array_aval if self.window else self.aval
+
+    @property
+    def buffers(self) -> int:
+        if not self.window or self.window.has_trivial_window():
+            return 1
+        return self.window.pipeline_mode.buffer_count if self.window.pipeline_mode else 2
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.aval.shape) * pallas_private.item_bits(self.aval.dtype) // 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+    name: str
+    source: str
+    jaxpr: Any
+    operands: list[Operand]
+    aliases: dict[int, int]  # from an output to an input, among `operands`
+    grid: tuple[int | None, ...]  # the call's first arguments give the bounds that are None
+    grid_names: Sequence[Hashable]
+    hidden_axes: Sequence[int]  # added by `vmap`
+    parallel_axes: list[int]
+    compiler_params: Any
+    unchecked: str | None = None  # why
+
+    @functools.cached_property
+    def primitives(self) -> set[str]:
+        maps = [operand.window.index_map_jaxpr for operand in self.operands if operand.window]
+        return {equation.primitive.name for jaxpr in (self.jaxpr, *maps) for equation in equations_in(jaxpr)}
+
+    @functools.cached_property
+    def communicates(self) -> bool:
+        """With other devices, or it may."""
+        device_at = {"dma_start": 4, "semaphore_signal": 3}
+        return any(
+            pallas_private.operands(equation, range(len(equation.invars)))[at] is not None
+            for equation in equations_in(self.jaxpr)
+            if (at := device_at.get(equation.primitive.name))
+        )
+
+    @functools.cached_property
+    def barrier(self) -> Hashable | None:
+        """What names its barrier semaphore, which kernels may share."""
+        for equation in equations_in(self.jaxpr):
+            if equation.primitive.name == "get_barrier_semaphore":
+                names = (self.option("collective_id"), equation.params.get("tag"), str(self.jaxpr))
+                return next(name for name in names if name is not None)
+        return None
+
+    @functools.cached_property
+    def text(self) -> str:
+        """Equal for kernels that do the same."""
+        windows = [(each.window.block_shape, str(each.window.index_map_jaxpr)) for each in self.operands if each.window]
+        arrays = [str(operand.array) for operand in self.operands]
+        return str((self.name, self.source, str(self.jaxpr), windows, arrays, self.aliases, self.grid, self.options))
+
+    def option(self, name: str) -> Any:
+        return getattr(self.compiler_params, name, None)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The compiler parameters that differ from the defaults."""
+        fields = dataclasses.fields(self.compiler_params) if dataclasses.is_dataclass(self.compiler_params) else ()
+        return {it.name: _plain(self.option(it.name)) for it in fields if self.option(it.name) != it.default}
+
+
+def equations_in(jaxpr: Any) -> Iterator[Any]:
+    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from equations_in(inner)
+
+
+def jaxpr_and_name(parameters: Mapping[str, Any]) -> tuple[Any, str]:
+    jaxpr = parameters["jaxprs"][0] if "jaxprs" in parameters else parameters["jaxpr"]
+    return jaxpr, parameters.get("name") or jaxpr.debug_info.func_name
+
+
+def of(equation: Any) -> Kernel:
+    parameters = equation.params
+    jaxpr, name = jaxpr_and_name(parameters)
+    common = {
+        "name": name,
+        "source": sources.definition(jaxpr, equation.source_info.traceback),
+        "jaxpr": jaxpr,
+        "compiler_params": parameters.get("compiler_params"),
+    }
+    return (_gridded if equation.primitive.name == "pallas_call" else _on_cores)(equation, common)
+
+
+def _gridded(equation: Any, common: dict[str, Any]) -> Kernel:
+    mapping, jaxpr = equation.params["grid_mapping"], common["jaxpr"]
+    grid = tuple(size if isinstance(size, int) else None for size in mapping.grid)
+    scalars, inputs = mapping.num_index_operands, mapping.num_inputs
+    roles = ["scalars"] * scalars + ["input"] * inputs + ["output"] * mapping.num_outputs
+    operands = []
+    for number, (name, role, aval) in enumerate(_named(jaxpr, roles)):
+        space = pallas_private.memory_space(aval, "smem" if role == "scalars" else "vmem")
+        moved = role in ("input", "output") and space in ("vmem", "smem")
+        argument = grid.count(None) + number if number < scalars + inputs else None
+        operands.append(
+            Operand(name, role, aval, space, argument, mapping.block_mappings[number - scalars] if moved else None)
+        )
+    stated = iter(getattr(common["compiler_params"], "dimension_semantics", None) or ())
+    semantics = ["parallel" if axis in mapping.vmapped_dims else _plain(next(stated, "")) for axis in range(len(grid))]
+    return Kernel(
+        **common,
+        operands=operands,
+        aliases={scalars + inputs + output: given for given, output in equation.params["input_output_aliases"]},
+        grid=grid,
+        grid_names=mapping.grid_names or (),
+        hidden_axes=mapping.vmapped_dims,
+        parallel_axes=[axis for axis, kind in enumerate(semantics) if kind in ("parallel", "core_parallel")],
+    )
+
+
+def _on_cores(equation: Any, common: dict[str, Any]) -> Kernel:
+    """A mesh of cores is a grid with one parallel axis."""
+    meshes, inputs = equation.params.get("meshes") or [equation.params["mesh"]], len(equation.invars)
+    roles = ["input"] * inputs + ["output"] * len(equation.outvars)
+    operands = [
+        Operand(
+            name,
+            role,
+            aval,
+            pallas_private.memory_space(aval, "vmem" if role == "scratch" else "hbm"),
+            number if number < inputs else None,
+        )
+        for number, (name, role, aval) in enumerate(_named(common["jaxpr"], roles))
+    ]
+    kinds = sorted({type(mesh).__name__ for mesh in meshes} - {"TensorCoreMesh"})
+    return Kernel(
+        **common,
+        operands=operands,
+        aliases={inputs + output: given for given, output in equation.params.get("input_output_aliases", {}).items()},
+        grid=tuple(meshes[0].shape.values()),
+        grid_names=list(meshes[0].shape),
+        hidden_axes=(),
+        parallel_axes=[0],
+        unchecked=f"It runs on a {' and a '.join(kinds)}, and only TensorCore kernels are checked." if kinds else None,
+    )
+
+
+def _named(jaxpr: Any, roles: list[str]) -> Iterator[tuple[str, Any, Any]]:
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    roles = roles + ["scratch"] * (len(inputs) - len(roles))
+    names = [""] * len(jaxpr.constvars) + list(jaxpr.debug_info.safe_arg_names(len(jaxpr.invars)))
+    for number, (name, role, var) in enumerate(zip(names, roles, inputs, strict=True)):
+        yield name or f"{role}{roles[:number].count(role)}", role, var.aval
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.name.lower()
+    if isinstance(value, Mapping):
+        return {str(name): _plain(each) for name, each in value.items()}
+    if isinstance(value, tuple | list):
+        return [_plain(each) for each in value]
+    return value if isinstance(value, bool | int | float | str | None) else str(value)

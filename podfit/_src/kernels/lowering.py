@@ -1,0 +1,67 @@
+"""Watches JAX lower kernels to Mosaic: keeps each module, and says which kernel failed and what to do."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from podfit._src import pallas_private
+from podfit._src.errors import PodfitError
+from podfit._src.kernels import kernel, sources
+from podfit._src.kernels.kernel import Kernel
+
+_FIXES = {
+    "automatically partitioned": "Call it inside jax.shard_map, over all axes, so that it gets one device's shard.",
+    "divisible by 8 and 128": "End the block's shape in multiples of 8 and 128, or as the array's shape ends.",
+    "rank 1 block shapes": "Make the block a multiple of 1024, or the whole array.",
+    "blocks of rank >= 1": "Pass a scalar as an array of shape (1,), with memory_space=pltpu.SMEM.",
+    "collective_id has to be specified": "Give it compiler_params=pltpu.CompilerParams(collective_id=N).",
+    "collective_id has to be unspecified": "Remove collective_id, or use pltpu.get_barrier_semaphore() in the kernel.",
+    "Unimplemented primitive": "Mosaic lacks this operation: write it with others, or move it out of the kernel.",
+    "Loads are only allowed|accessed using async_copy": "Copy it to VMEM or SMEM first, with pltpu.sync_copy.",
+    "Cannot store scalars to VMEM": "Store a vector, or put this reference in pltpu.SMEM.",
+    "Can only (load|store) scalars": "Index one item of a reference in SMEM, or put it in VMEM.",
+    "Number of device ids": "Give device_id one index for each mesh axis, or a dict such as {'x': neighbour}.",
+    "Only interpret mode": "Give a TPU or GPU target, or pass interpret=True.",
+}
+_ANY_FIX = "Rewrite that line with what the Pallas back end supports."
+
+
+class Modules:
+    def __init__(self) -> None:
+        self._by_jaxpr: dict[int, tuple[Any, str]] = {}  # the jaxpr is kept so that its id stays its own
+        self._by_name: dict[str, str] = {}
+        self._lowering: tuple[Any, str] = None, ""
+
+    def of(self, found: Kernel) -> str | None:
+        """JAX makes a new jaxpr for a kernel whose unused results it removes."""
+        return self._by_jaxpr.get(id(found.jaxpr), (None, self._by_name.get(found.name)))[1]
+
+    def watching(self, *, never_interpret: bool) -> contextlib.AbstractContextManager[None]:
+        return pallas_private.watching_lowering(self._around, self._keep, never_interpret=never_interpret)
+
+    def _keep(self, module: Any) -> None:
+        jaxpr, name = self._lowering
+        self._by_name[name] = text = module.operation.get_asm(large_elements_limit=1024)
+        self._by_jaxpr[id(jaxpr)] = jaxpr, text
+
+    @contextlib.contextmanager
+    def _around(self, parameters: Mapping[str, Any], traceback: Any) -> Iterator[None]:
+        self._lowering = jaxpr, name = kernel.jaxpr_and_name(parameters)
+        try:
+            yield
+        except (PodfitError, MemoryError):
+            raise
+        except Exception as error:
+            what = re.split(r"\n\s*\n| ?Block spec for | Please file an issue", str(error).strip())[0][:600]
+            if block := re.search(
+                r"Block spec for (\S+) .* has (block shape .*?, array shape \(.*?\))", str(error), re.S
+            ):
+                what += f" Here {block[1]} has {block[2]}."
+            fix = next((fix for words, fix in _FIXES.items() if re.search(words, str(error))), _ANY_FIX)
+            inside = pallas_private.equation_being_lowered(error)
+            defined = sources.definition(jaxpr, traceback)
+            place = sources.line(inside.source_info.traceback if inside else traceback, defined)
+            raise PodfitError(
+                f"The kernel {name} cannot be lowered, at {place}: {what or type(error).__name__}\n  Fix: {fix}"
+            ) from None

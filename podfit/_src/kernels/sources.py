@@ -1,0 +1,27 @@
+"""The lines of a user's files that a kernel and its equations come from."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+
+UNKNOWN = "an unknown line"
+_JAX, _PODFIT = f"{Path(jax.__file__).parent}/", f"{Path(__file__).parents[1]}/"
+_KERNELS = (f"{_JAX}experimental/pallas/ops/", f"{_PODFIT}llm/")
+
+
+def line(traceback: Any, otherwise: str = UNKNOWN) -> str:
+    """The innermost frame that is not machinery. The kernels that JAX and podfit ship count as their authors' own."""
+    for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+        file = code.co_filename
+        if file.startswith(f"{_PODFIT}worker/"):
+            break
+        if file.startswith(_KERNELS) or not (file.startswith((_JAX, _PODFIT)) or file.endswith("/contextlib.py")):
+            return f"{file}:{traceback.code_addr2line(code, offset)}"
+    return otherwise
+
+
+def definition(jaxpr: Any, call: Any) -> str:
+    """Where a kernel is defined or, if JAX wrapped it, the line of the traceback of its `call`."""
+    place = (jaxpr.debug_info.func_src_info or "").partition(" at ")[2]
+    return place if place and (place.startswith(_KERNELS) or not place.startswith(_JAX)) else line(call)

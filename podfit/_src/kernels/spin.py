@@ -1,0 +1,81 @@
+"""Runs SPIN on a model, and maps its trail back to the kernel's lines."""
+
+import re
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from podfit._src.kernel_report import SpinResult
+from podfit._src.kernels import findings
+from podfit._src.kernels.events import Trace
+from podfit._src.kernels.promela import Model
+
+_MAX_PROCESSES = 255
+_TRAIL_SHOWN = 8
+_SHARE_OF_RAM = 0.5
+_FAULTS = {
+    "finished": "a deadlock",
+    r"s\d+_": "a semaphore left non-zero",
+    "passed": "a use of memory outside its life",
+    "": "a race",
+}
+
+
+def run(model: Model, trace: Trace, seconds: float) -> SpinResult:
+    if model.processes > _MAX_PROCESSES:
+        message = f"The model has {model.processes} processes, and SPIN allows {_MAX_PROCESSES}."
+        return SpinResult(verdict="inconclusive", message=message)
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+
+        def call(*command: str) -> str:
+            left = started + seconds - time.monotonic()
+            return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=left, check=True).stdout
+
+        Path(folder, "model.pml").write_text(model.text)
+        megabytes = int(psutil.virtual_memory().available * _SHARE_OF_RAM) // 2**20
+        try:
+            call("spin", "-a", "model.pml")
+            call(
+                "gcc",
+                "-O1",
+                "-w",
+                "-DSAFETY",
+                "-DCOLLAPSE",
+                "-DVECTORSZ=65536",
+                f"-DMEMLIM={megabytes}",
+                "-opan",
+                "pan.c",
+            )
+            output = call("./pan", "-n", f"-m{10 * model.text.count(';') + 1000}")
+            trail = call("spin", "-t", "-p", "model.pml") if Path(folder, "model.pml.trail").exists() else ""
+        except subprocess.TimeoutExpired:
+            return SpinResult(verdict="inconclusive", message=f"SPIN did not finish within {seconds:g} s.")
+        except subprocess.CalledProcessError as error:
+            last = (error.stderr or error.stdout).strip().rpartition("\n")[2]
+            return SpinResult(verdict="inconclusive", message=f"{error.cmd[0]} failed on the model: {last[:300]}")
+    return read(output, trail, model, trace).model_copy(update={"seconds": round(time.monotonic() - started, 2)})
+
+
+def read(output: str, trail: str, model: Model, trace: Trace) -> SpinResult:
+    stored = re.search(r"([\d.e+]+) states, stored", output)
+    states = int(float(stored[1])) if stored else None
+    if violated := re.search(r"assertion violated (.*)", output):
+        fault = next(words for pattern, words in _FAULTS.items() if re.match(rf"[\W]*{pattern}", violated[1]))
+        lines = dict.fromkeys(map(int, re.findall(r"model\.pml:(\d+) \(state \d+\)\s+\[", trail)))
+        steps = [model.events[line] for line in lines if line in model.events][-_TRAIL_SHOWN:]
+        timeline = [findings.moment(trace, place, remark) for place, remark in steps]
+        return SpinResult(verdict="refuted", message=f"SPIN found {fault}.", states=states, timeline=timeline)
+    # A search that was cut short also prints "errors: 0".
+    if (
+        not states
+        or "errors: 0" not in output
+        or re.search("not completed|too small|MEMLIM|out of memory|Interrupted", output)
+    ):
+        return SpinResult(verdict="inconclusive", message="SPIN's search did not finish.", states=states)
+    return SpinResult(
+        verdict="verified", message=f"SPIN searched all {states:,} states and found no fault.", states=states
+    )

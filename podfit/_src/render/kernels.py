@@ -1,0 +1,93 @@
+"""The verdicts on a program's kernels, on a terminal."""
+
+import collections
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from podfit._src.kernel_report import KernelReport, KernelResult, Moment
+from podfit._src.render.terminal import labelled, plain
+from podfit._src.sizes import format_bytes
+
+_STYLES = {"verified": "bold green", "refuted": "bold red", "inconclusive": "bold yellow"}
+
+
+def screen(report: KernelReport) -> RenderableType:
+    parts: list[RenderableType] = []
+    for kernel in report.kernels:
+        title = Text.assemble((kernel.verdict.upper(), _STYLES[kernel.verdict]), "  ", plain(kernel.name, "bold"))
+        parts.append(title.append(plain(f"  {_short(kernel.source)}", "dim")))
+        parts += [*(Padding(part, (0, 0, 0, 2), expand=False) for part in _details(kernel)), Text()]
+    counts = collections.Counter[str](kernel.verdict for kernel in report.kernels)
+    summary = ", ".join(f"{counts[verdict]} {verdict}" for verdict in _STYLES if counts[verdict]) or "No Pallas kernel"
+    notes = [plain(note, "dim") for note in report.notes if report.kernels]
+    return Group(*parts, *notes, plain(f"{summary} on {report.target.name}", "bold"))
+
+
+def _details(kernel: KernelResult) -> Iterator[RenderableType]:
+    yield labelled(_facts(kernel), "dim")
+    yield _blocks(kernel)
+    if kernel.reason:
+        yield labelled([("why", _short(kernel.reason))])
+    for finding in kernel.findings:
+        yield labelled([(finding.code, _short(finding.message))], "red")
+        yield from _timeline(finding.timeline, kernel.cores)
+    if kernel.spin:
+        yield labelled([("SPIN", kernel.spin.message)], _STYLES[kernel.spin.verdict])
+        yield from _timeline(kernel.spin.timeline, kernel.cores)
+    if kernel.verdict == "verified":
+        yield labelled(
+            zip(itertools.chain(["holds for"], itertools.repeat("")), kernel.assumptions, strict=False), "dim"
+        )
+
+
+def _facts(kernel: KernelResult) -> Iterator[tuple[str, str]]:
+    grid = " × ".join("computed" if size is None else str(size) for size in kernel.grid) or "none"
+    cores = f" of {kernel.cores} cores" * (kernel.cores > 1)
+    calls = f", called in {kernel.calls} places" * (kernel.calls > 1)
+    yield "grid", f"{grid}, on {kernel.devices} device{'s' * (kernel.devices > 1)}{cores}{calls}"
+    if kernel.vmem_bytes is not None and kernel.vmem_limit_bytes:
+        origin = (
+            "by the compiler"
+            if kernel.vmem_origin == "compiler"
+            else "a lower bound, from blocks, buffering and scratch"
+        )
+        yield "VMEM", f"{format_bytes(kernel.vmem_bytes)} of {format_bytes(kernel.vmem_limit_bytes)} ({origin})"
+        if not kernel.lowered:
+            yield "Mosaic", "not lowered: JAX drops this call"
+    if kernel.aliases:
+        yield "aliases", ", ".join(f"{given} → {output}" for given, output in kernel.aliases.items())
+    if kernel.compiler_params:
+        yield "params", " ".join(f"{name}={value}" for name, value in kernel.compiler_params.items())
+
+
+def _blocks(kernel: KernelResult) -> Table:
+    table = Table.grid(*(Column(overflow="fold") for _ in range(4)), Column(justify="right"), padding=(0, 2))
+    for block in kernel.blocks:
+        shape = f"[{','.join(map(str, block.block_shape))}]"
+        held = "" if block.array.endswith(shape) and block.buffers == 1 else f"{block.buffers} × {shape} "
+        size = format_bytes(block.vmem_bytes) if block.vmem_bytes else " "
+        where = "" if block.memory == "semaphore" else f"{held}in {block.memory.upper()}"
+        table.add_row(plain(block.role, "dim"), plain(block.name), plain(block.array), plain(where), plain(size))
+    return table
+
+
+def _timeline(moments: list[Moment], cores: int) -> Iterator[RenderableType]:
+    table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), Column(overflow="fold"), padding=(0, 2))
+    for (device, core), its in itertools.groupby(moments, lambda moment: (moment.device, moment.core)):
+        who = f"device {device}" + f" core {core}" * (cores > 1)
+        for label, moment in zip(itertools.chain([who], itertools.repeat("")), its, strict=False):
+            table.add_row(plain(label, "dim"), plain(moment.event), plain(Path(moment.source).name, "dim"))
+    if moments:
+        yield Padding(table, (0, 0, 0, 2), expand=False)
+
+
+def _short(text: str) -> str:
+    """A file's name is enough on a screen. The JSON has whole paths."""
+    return re.sub(r"(?<![\w.])/(?:[^/():]+/)+(?=[^/():]+:\d)", "", text)
