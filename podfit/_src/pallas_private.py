@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -110,12 +111,12 @@ def memory_space(aval: Any, default: str) -> str:
 
 @contextlib.contextmanager
 def watching_lowering(
-    around: Callable[[Mapping[str, Any], Any], contextlib.AbstractContextManager[None]],
-    lowered: Callable[[Any], None],
+    around: Callable[[Mapping[str, Any]], contextlib.AbstractContextManager[None]],
+    lowered: Callable[[str], None],
     *,
     never_interpret: bool,
 ) -> Iterator[None]:
-    """`around` gets each call's parameters and traceback as JAX lowers it, and `lowered` its Mosaic module."""
+    """`around` gets each call's parameters as JAX lowers it, and `lowered` its Mosaic module as text."""
     rules: dict[Any, Any] = {
         primitive: mlir._lowerings[primitive] for primitive in (pallas_call.pallas_call_p, mpmd.mpmd_map_p)
     }
@@ -124,7 +125,7 @@ def watching_lowering(
     def watched(rule: Any) -> Any:
         def lower(context: Any, *arguments: Any, **parameters: Any) -> Any:
             interpreted = never_interpret and parameters["interpret"]
-            with around(parameters, context.traceback):
+            with around(parameters):
                 results = rule(context, *arguments, **parameters | ({"interpret": False} if interpreted else {}))
             if interpreted and context.tokens_out is None:  # the interpreter's callbacks would have passed them on
                 context.set_tokens_out(context.tokens_in)
@@ -133,8 +134,14 @@ def watching_lowering(
         return lower
 
     def seen(*arguments: Any, module: Any, **keywords: Any) -> Any:
-        lowered(module)
-        return to_custom_call(*arguments, module=module, **keywords)
+        text = module.operation.get_asm(large_elements_limit=1024)
+        results = to_custom_call(*arguments, module=module, **keywords)
+        attributes = results[0].owner.attributes if len(results) else {}
+        config = json.loads(attributes["backend_config"].value) if "backend_config" in attributes else {}
+        config.get("custom_call_config", {}).pop("body", None)
+        aliases = attributes["output_operand_aliases"] if "output_operand_aliases" in attributes else "[]"  # noqa: SIM401
+        lowered(f"// backend_config: {json.dumps(config)}\n// output_operand_aliases: {aliases}\n{text}")
+        return results
 
     from jax.experimental import mosaic
 
@@ -150,7 +157,7 @@ def watching_lowering(
 
 
 def equation_being_lowered(error: BaseException) -> Any:
-    """The innermost equation of a kernel that Mosaic's lowering had reached, if any."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "jaxpr_subcomp"]
-    inside = [frame.f_locals.get("eqn") for frame in frames if "mosaic" in frame.f_code.co_filename]
-    return inside[-1] if inside else None
+    """The kernel's equation that Mosaic's lowering had reached, or else the call of the kernel."""
+    inner = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if "mosaic" in frame.f_code.co_filename]
+    frames = [*reversed(inner), *(frame for frame, _ in traceback.walk_stack(None))]
+    return next((frame.f_locals.get("eqn") for frame in frames if frame.f_code.co_name == "jaxpr_subcomp"), None)

@@ -44,7 +44,8 @@ class Finder:
         """`given` holds values for the program's arguments and the kernels' operands, by name."""
         self._given = given
         self.names: set[str] = set()  # that a value could be given for
-        self._kernels: dict[int, Kernel] = {}
+        self._kernels: dict[int | str, Kernel] = {}  # by equation, and by text
+        self._read: set[int] = set()  # the variables that something reads
 
     def find(self, jaxpr: Any) -> list[Call | Loop]:
         inner = getattr(jaxpr, "jaxpr", jaxpr)
@@ -82,6 +83,7 @@ class Finder:
         def value(atom: Any) -> Known:
             return constants.literal(atom.val, atom.aval) if isinstance(atom, core.Literal) else known.get(atom)
 
+        self._read.update(map(id, jaxpr.outvars), (id(atom) for each in jaxpr.eqns for atom in each.invars))
         for equation in jaxpr.eqns:
             results = self._equation(equation, [value(atom) for atom in equation.invars], mesh, uneven, found)
             known.update(zip(equation.outvars, results, strict=False))
@@ -119,7 +121,8 @@ class Finder:
 
     def _call(self, equation: Any, arguments: list[Known], mesh: Mapping[str, int], uneven: bool) -> Call:
         if id(equation) not in self._kernels:
-            self._kernels[id(equation)] = kernel.of(equation)
+            new = kernel.of(equation, self._read)
+            self._kernels[id(equation)] = self._kernels.setdefault(new.text, new)
         found = self._kernels[id(equation)]
         names = dict(enumerate(f"grid{axis}" for axis, size in enumerate(found.grid) if size is None))
         names |= {operand.argument: operand.name for operand in found.operands if operand.argument is not None}

@@ -62,8 +62,8 @@ class Core:
         self._events = recording.trace.threads[thread]
         self._since_last_sync: set[Access] = set()
         self._scopes = collections.Counter[Hashable]()
-        # Scoped memory is a fixed address. It is free for use as soon as the scope that last had it has ended.
-        self._free_since: dict[str, Place | None] = collections.defaultdict(lambda: entered)
+        self._entered = entered
+        self._vacated: dict[str, Place] = {}  # by kind of memory, where a scope last ended
 
     def record(self, event: Event) -> Place:
         self._events.append(event)
@@ -180,17 +180,17 @@ class Core:
         return None if values is None else values[_slices(view)].astype(object)
 
     def allocate(self, scope: Hashable, name: str, shape: tuple[int, ...], space: str) -> tuple[Memory, Place | None]:
-        """Cores that enter one scope for the same time get memory at the same address."""
+        """Scoped memory is a fixed address, so others can reach it before this core enters the scope."""
         self._scopes[scope] += 1
         memory = self.recording.memory((self.call, scope, self._scopes[scope]), name, shape, space)
         memory.scoped = True
-        return memory, self._free_since[space]
+        return memory, self._vacated.get(space)
 
     def release(self, allocated: list[tuple[Memory, Place | None]], source: str) -> None:
         end = self.record(Mark(f"frees {', '.join(memory.name for memory, _ in allocated)}", source))
-        for memory, after in allocated:
-            self.recording.trace.lives[self.thread, memory] = Life(after, end)
-            self._free_since[memory.space] = end
+        for memory, vacated in allocated:
+            self.recording.trace.lives[self.thread, memory] = Life(self._entered, end, vacated)
+            self._vacated[memory.space] = end
             self._scalars.pop(memory, None)
 
 

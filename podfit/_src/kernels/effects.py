@@ -10,12 +10,13 @@ from podfit._src.kernels.events import Fault, Undecided
 from podfit._src.kernels.frame import Frame, Slot, depends_on_data
 from podfit._src.kernels.scalars import Unknown, is_integer
 from podfit._src.kernels.views import OutOfRange, View
-from podfit._src.pallas_private import Reference
+from podfit._src.pallas_private import Reference, Transform
 
 Run = Callable[[Core], None]
 
 ACCESSES = ("get", "swap", "addupdate", "masked_load", "masked_swap")
 SYNCHRONISING = ("dma_start", "dma_wait", "semaphore_signal", "semaphore_wait")
+_VIEWS_KEPT = 2**14
 
 
 class Effect:
@@ -101,6 +102,8 @@ class Effect:
 
     def _known(self, operand: Any, what: str) -> Any:
         value = self._values[operand] if type(operand) is Slot else operand
+        if not isinstance(value, int | Unknown | None):
+            value = Unknown("the values in a reference")
         if type(value) is Unknown:
             raise depends_on_data(f"The {what} at {self._source}", value)
         return value
@@ -112,28 +115,39 @@ class Effect:
     def _view(self, reference: Reference, *, masked: bool = False) -> Callable[..., View]:
         base, transforms, chosen_by = reference
         cases = [] if chosen_by is None else [self._view(each) for each in base]
-        values, known = self._values, self._known
+        spans = [span for kind, argument in transforms if kind == "sliced" for span in argument]
+        computed, values = [part for span in spans for part in span if type(part) is Slot], self._values
+        seen: dict[tuple[Any, ...], tuple[View, View]] = {}  # loops and devices take the same slices over and over
 
         def view_of(core: Core, size_only: bool = False) -> View:
-            view = cases[min(max(known(chosen_by, "choice"), 0), len(cases) - 1)](core) if cases else values[base]
-            if type(view) is not View:
-                raise Undecided(f"The checker cannot tell which reference {self._source} uses.")
-            for kind, argument in transforms:
-                if kind == "sliced":
-                    spans = [
-                        (0 if size_only else known(at, "index"), known(size, "size"), by) for at, size, by in argument
-                    ]
-                    try:
-                        view = view.sliced(spans, masked=masked or size_only)
-                    except OutOfRange as error:
-                        raise Fault("out_of_range", f"takes {error} ({self._source})") from None
-                elif argument is None:
-                    raise Undecided(f"The reference at {self._source} has a {kind}, which the checker does not know.")
-                else:
-                    view = getattr(view, kind)(argument)
-            return view
+            whole = (
+                cases[min(max(self._known(chosen_by, "choice"), 0), len(cases) - 1)](core) if cases else values[base]
+            )
+            key = id(whole), *[values[slot] for slot in computed]
+            if key not in seen:
+                if len(seen) > _VIEWS_KEPT:
+                    seen.clear()
+                seen[key] = whole, self._transformed(whole, transforms, masked, size_only)
+            return seen[key][1]
 
         return view_of
+
+    def _transformed(self, view: View, transforms: Sequence[Transform], masked: bool, size_only: bool) -> View:
+        if type(view) is not View:
+            raise Undecided(f"The checker cannot tell which reference {self._source} uses.")
+        for kind, argument in transforms:
+            if kind == "sliced":
+                starts = [0 if size_only else self._known(span[0], "index") for span in argument]
+                spans = [(at, self._known(span[1], "size"), span[2]) for at, span in zip(starts, argument, strict=True)]
+                try:
+                    view = view.sliced(spans, masked=masked or size_only)
+                except OutOfRange as error:
+                    raise Fault("out_of_range", f"takes {error} ({self._source})") from None
+            elif argument is None:
+                raise Undecided(f"The reference at {self._source} has a {kind}, which the checker does not know.")
+            else:
+                view = getattr(view, kind)(argument)
+        return view
 
     def _thread(self, device: Any, core_index: Any) -> Callable[[Core], int]:
         logical = getattr(self._equation.params.get("device_id_type"), "name", "") == "LOGICAL"

@@ -121,6 +121,7 @@ def signalled(event: Event) -> Iterator[Region]:
 class Life(NamedTuple):
     after: Place | None  # None if it is there before any core starts
     until: Place
+    vacated: Place | None = None  # the end of an earlier scope, which may have had the same address
 
 
 @dataclasses.dataclass

@@ -18,7 +18,7 @@ from podfit._src.kernels.calls import Call
 from podfit._src.kernels.events import Budget, Fault, Trace, Undecided
 from podfit._src.kernels.lowering import Modules
 
-_TRIPS = 3  # of a loop around calls that share a barrier semaphore
+_TRIPS = 3  # of a loop, or repeats of one call, among calls that share a barrier semaphore
 
 
 class Chip(NamedTuple):
@@ -31,6 +31,10 @@ class Outcome:
     findings: list[KernelFinding] = dataclasses.field(default_factory=list)
     reason: str | None = None
     trace: Trace | None = None  # the last one, which is the one that shows a fault
+
+    @property
+    def sound(self) -> bool:
+        return not self.findings and not self.reason
 
 
 def examine(
@@ -56,17 +60,23 @@ def examine(
         for call in calls.flattened(program, _TRIPS):
             if call.kernel.barrier is not None and call.kernel.communicates:
                 by_barrier[call.kernel.barrier].append(call)
-        rows |= {tuple(map(_identity, row)): row for row in by_barrier.values() if len(row) > 1}
+        for row in by_barrier.values():
+            row = [call for _, same in itertools.groupby(row, _identity) for call in itertools.islice(same, _TRIPS)]
+            rows |= {tuple(map(_identity, row)): row} if len(row) > 1 else {}
     examiner = _Examiner(chip, inquiry, modules, compiled)
     alone = {identity: examiner.check(same[:1]) for identity, same in alike.items()}
     outcomes, shared = dict(alone), {}
     for identities, row in rows.items():
-        if all(not alone[identity].findings and not alone[identity].reason for identity in identities):
-            outcome = examiner.check(row)
-            for identity in set(identities):
+        if all(alone[identity].sound for identity in identities):
+            together = _across_calls(examiner.check(row), len(row))
+        else:
+            together = Outcome(
+                reason="It is sound alone, but shares its barrier semaphore with a kernel that is not verified."
+            )
+        for identity in identities:
+            if outcomes[identity].sound:
                 shared[identity] = len(row)
-                if not (outcomes[identity].findings or outcomes[identity].reason):
-                    outcomes[identity] = _across_calls(outcome, len(row))
+                outcomes[identity] = dataclasses.replace(together, trace=together.trace or alone[identity].trace)
     results = [examiner.result(same, outcomes[identity], shared.get(identity, 0)) for identity, same in alike.items()]
     return results, examiner.files
 
@@ -74,7 +84,8 @@ def examine(
 def _identity(call: Call) -> Hashable:
     """Equal for calls that need one check between them."""
     digest = hashlib.sha256()
-    used = {operand.argument for operand in call.kernel.operands if operand.space in ("smem", "hbm")}
+    whole = [operand for operand in call.kernel.operands if getattr(operand.aval.dtype, "kind", "") in tuple("biu")]
+    used = {operand.argument for operand in whole if operand.space in ("smem", "hbm")}
     for number, known in enumerate(call.arguments):
         if known and (number in used or number < call.kernel.grid.count(None)):
             axes = sorted(known.axes)
@@ -109,6 +120,7 @@ class _Examiner:
         outcome, budget = Outcome(), Budget(self._inquiry.budget_seconds)
         for axes in itertools.product(*(tracing.splits(kernel, self._chip.cores) for kernel in kernels)):
             try:
+                outcome.trace = None
                 outcome.trace = tracing.trace(row, self._chip.cores, dict(zip(kernels, axes, strict=True)), budget)
                 for finding in findings.find(outcome.trace, budget, in_order=self._inquiry.assume_dma_order):
                     outcome.findings.append(finding)
@@ -119,7 +131,7 @@ class _Examiner:
             if outcome.findings and axes[0] is not None:
                 split = f" The two cores share grid axis {axes[0]}, which is parallel."
                 outcome.findings = [it.model_copy(update={"message": it.message + split}) for it in outcome.findings]
-            if outcome.findings or outcome.reason:
+            if not outcome.sound:
                 break
         return outcome
 
@@ -136,7 +148,7 @@ class _Examiner:
         module = self._modules.of(kernel)
         second = self._write_files(call, outcome, module)
         if second and second.verdict != "verified" and not found and not reason:
-            reason = f"podfit found no fault, but: {second.message}"
+            reason = f"podfit found no fault, and SPIN did not confirm that. {second.message}"
         verdict: KernelVerdict = "refuted" if found else "inconclusive" if reason else "verified"
         return KernelResult(
             name=kernel.name,
@@ -188,6 +200,7 @@ class _Examiner:
         kernel, inquiry = call.kernel, self._inquiry
         mesh = " × ".join(f"{axis}={size}" for axis, size in call.mesh.items() if size > 1)
         given = ", ".join(f"{name}={str(value)[:60]}" for name, value in inquiry.scalars.items())
+        dropped = ", ".join(operand.name for operand in kernel.operands if operand.dropped)
         copies, talks = "dma_start" in kernel.primitives, kernel.communicates
         order = (
             "One core's DMAs to one device run one by one." if inquiry.assume_dma_order else "DMAs finish in any order."
@@ -200,6 +213,7 @@ class _Examiner:
                 any(operand.buffers > 1 for operand in kernel.operands),
                 "The pipeline fetches one step ahead, and writes back one step behind.",
             ),
+            (dropped, f"Nothing reads the results of {dropped}, so their copies back are left out."),
             (copies, order),
             (talks, "All devices make the call, with their semaphores at zero."),
             (talks and trace.cores > 1, "A message that names no core goes to the core with the sender's index."),
@@ -207,9 +221,6 @@ class _Examiner:
                 talks and kernel.barrier is None and not kernel.option("skip_device_barrier"),
                 "The compiler's own barrier comes before the kernel.",
             ),
-            (
-                in_a_row,
-                f"{in_a_row} calls in a row share its barrier semaphore; a loop counts for at most {_TRIPS} trips.",
-            ),
+            (in_a_row, f"{in_a_row} calls in a row share its barrier semaphore; repeats past {_TRIPS} are left out."),
         ]
         return [text for holds, text in cases if holds]

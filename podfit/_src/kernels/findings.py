@@ -26,6 +26,8 @@ from podfit._src.kernels.schedule import Run
 _OF_A_KIND = 3
 _EVENTS_A_CORE = 4
 _WAITS_SHOWN = 4
+_MAY_MISS = "One of the two is masked, reshaped or under a condition that depends on data, so they may not meet."
+_MAY_SHARE = "The compiler may give both scopes one address. Allocate what others reach in scratch_shapes."
 
 
 def find(trace: Trace, budget: Budget, *, in_order: bool = False) -> Iterator[KernelFinding]:
@@ -53,10 +55,8 @@ def find(trace: Trace, budget: Budget, *, in_order: bool = False) -> Iterator[Ke
         for race in itertools.chain([other] if other else [], races):
             yield _race(trace, race, "race", "Nothing orders the two.")
     elif doubts:
-        raise Undecided(
-            f"{_two_uses(trace, doubts[0])} One of the two is masked, reshaped or under a condition that depends on "
-            "data, so they may not meet."
-        )
+        reused = isinstance(trace.at(doubts[0].first.hold.place), Mark)
+        raise Undecided(f"{_two_uses(trace, doubts[0])} {_MAY_SHARE if reused else _MAY_MISS}")
 
 
 def moment(trace: Trace, place: Place, remark: str = "") -> Moment:

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from jax.extend import core
@@ -28,6 +28,7 @@ class Operand:
     space: str
     argument: int | None = None  # among the call's
     window: Any = None  # its block mapping, if the pipeline moves it
+    dropped: bool = False  # an output that nothing reads, as when it serves as scratch
 
     @property
     def array(self) -> Any:
@@ -86,7 +87,7 @@ class Kernel:
     def text(self) -> str:
         """Equal for kernels that do the same."""
         windows = [(each.window.block_shape, str(each.window.index_map_jaxpr)) for each in self.operands if each.window]
-        arrays = [str(operand.array) for operand in self.operands]
+        arrays = [(str(operand.array), operand.dropped) for operand in self.operands]
         return str((self.name, self.source, str(self.jaxpr), windows, arrays, self.aliases, self.grid, self.options))
 
     def option(self, name: str) -> Any:
@@ -111,7 +112,8 @@ def jaxpr_and_name(parameters: Mapping[str, Any]) -> tuple[Any, str]:
     return jaxpr, parameters.get("name") or jaxpr.debug_info.func_name
 
 
-def of(equation: Any) -> Kernel:
+def of(equation: Any, read: Container[int]) -> Kernel:
+    """`read` holds the ids of the variables that the program uses."""
     parameters = equation.params
     jaxpr, name = jaxpr_and_name(parameters)
     common = {
@@ -120,28 +122,30 @@ def of(equation: Any) -> Kernel:
         "jaxpr": jaxpr,
         "compiler_params": parameters.get("compiler_params"),
     }
-    return (_gridded if equation.primitive.name == "pallas_call" else _on_cores)(equation, common)
+    return _gridded(equation, common, read) if equation.primitive.name == "pallas_call" else _on_cores(equation, common)
 
 
-def _gridded(equation: Any, common: dict[str, Any]) -> Kernel:
+def _gridded(equation: Any, common: dict[str, Any], read: Container[int]) -> Kernel:
     mapping, jaxpr = equation.params["grid_mapping"], common["jaxpr"]
     grid = tuple(size if isinstance(size, int) else None for size in mapping.grid)
     scalars, inputs = mapping.num_index_operands, mapping.num_inputs
     roles = ["scalars"] * scalars + ["input"] * inputs + ["output"] * mapping.num_outputs
+    aliases = {output: given for given, output in equation.params["input_output_aliases"]}
     operands = []
     for number, (name, role, aval) in enumerate(_named(jaxpr, roles)):
         space = pallas_private.memory_space(aval, "smem" if role == "scalars" else "vmem")
         moved = role in ("input", "output") and space in ("vmem", "smem")
         argument = grid.count(None) + number if number < scalars + inputs else None
-        operands.append(
-            Operand(name, role, aval, space, argument, mapping.block_mappings[number - scalars] if moved else None)
-        )
+        window = mapping.block_mappings[number - scalars] if moved else None
+        output = number - scalars - inputs
+        dropped = moved and role == "output" and output not in aliases and id(equation.outvars[output]) not in read
+        operands.append(Operand(name, role, aval, space, argument, window, dropped))
     stated = iter(getattr(common["compiler_params"], "dimension_semantics", None) or ())
     semantics = ["parallel" if axis in mapping.vmapped_dims else _plain(next(stated, "")) for axis in range(len(grid))]
     return Kernel(
         **common,
         operands=operands,
-        aliases={scalars + inputs + output: given for given, output in equation.params["input_output_aliases"]},
+        aliases={scalars + inputs + output: given for output, given in aliases.items()},
         grid=grid,
         grid_names=mapping.grid_names or (),
         hidden_axes=mapping.vmapped_dims,

@@ -31,23 +31,24 @@ class Modules:
     def __init__(self) -> None:
         self._by_jaxpr: dict[int, tuple[Any, str]] = {}  # the jaxpr is kept so that its id stays its own
         self._by_name: dict[str, str] = {}
-        self._lowering: tuple[Any, str] = None, ""
+        self._lowering: Mapping[str, Any] = {}
 
     def of(self, found: Kernel) -> str | None:
-        """JAX makes a new jaxpr for a kernel whose unused results it removes."""
+        """JAX makes a new jaxpr when it lowers a `core_map`, so that is found by its name."""
         return self._by_jaxpr.get(id(found.jaxpr), (None, self._by_name.get(found.name)))[1]
 
     def watching(self, *, never_interpret: bool) -> contextlib.AbstractContextManager[None]:
         return pallas_private.watching_lowering(self._around, self._keep, never_interpret=never_interpret)
 
-    def _keep(self, module: Any) -> None:
-        jaxpr, name = self._lowering
-        self._by_name[name] = text = module.operation.get_asm(large_elements_limit=1024)
+    def _keep(self, text: str) -> None:
+        jaxpr, name = kernel.jaxpr_and_name(self._lowering)
         self._by_jaxpr[id(jaxpr)] = jaxpr, text
+        if "meshes" in self._lowering:
+            self._by_name[name] = text
 
     @contextlib.contextmanager
-    def _around(self, parameters: Mapping[str, Any], traceback: Any) -> Iterator[None]:
-        self._lowering = jaxpr, name = kernel.jaxpr_and_name(parameters)
+    def _around(self, parameters: Mapping[str, Any]) -> Iterator[None]:
+        self._lowering, (jaxpr, name) = parameters, kernel.jaxpr_and_name(parameters)
         try:
             yield
         except (PodfitError, MemoryError):
@@ -57,11 +58,10 @@ class Modules:
             if block := re.search(
                 r"Block spec for (\S+) .* has (block shape .*?, array shape \(.*?\))", str(error), re.S
             ):
-                what += f" Here {block[1]} has {block[2]}."
+                what += f" Here {block[1]} has " + re.sub(r"Blocked\(block_size=(\d+)\)", r"\1", block[2]) + "."
             fix = next((fix for words, fix in _FIXES.items() if re.search(words, str(error))), _ANY_FIX)
-            inside = pallas_private.equation_being_lowered(error)
-            defined = sources.definition(jaxpr, traceback)
-            place = sources.line(inside.source_info.traceback if inside else traceback, defined)
+            equation = pallas_private.equation_being_lowered(error)
+            place = sources.line(equation and equation.source_info.traceback, sources.definition(jaxpr, None))
             raise PodfitError(
                 f"The kernel {name} cannot be lowered, at {place}: {what or type(error).__name__}\n  Fix: {fix}"
             ) from None

@@ -94,14 +94,11 @@ class _Window:
             memory((call, self.number, "buffer", slot), name, aval.shape, self.operand.space) for slot in slots
         ]
         self._views = [View.of(buffer, self.array.item_bits) for buffer in self._buffers]
-        self._semaphores = memory(
-            (call, self.number, "semaphore"), f"the pipeline's semaphore of {name}", (len(slots),), "semaphore"
-        )
+        self._semaphores = memory((call, self.number, "semaphore"), f"{name}'s pipeline", (len(slots),), "semaphore")
         self.memories = [*self._buffers, self._semaphores]
         self._source = kernel.source
-        self._modelled = (
-            self.pipeline.recorded or self.operand.role == "output" or self.number in kernel.aliases.values()
-        )
+        written = self.operand.role == "output" or self.number in kernel.aliases.values()
+        self._modelled = (self.pipeline.recorded or written) and not self.operand.dropped
         self._box: Box = ()
         self._next: Box | None = None
         self._count, self._changed = -1, False

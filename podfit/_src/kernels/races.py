@@ -32,7 +32,7 @@ class Search:
         """One for each pair of source lines."""
         shown: set[Hashable] = set()
         for first, second in self._suspects():
-            lines = sorted((self._trace.at(use.hold.place).source, use.hold.part) for use in (first, second))
+            lines = sorted(self._trace.at(use.hold.place).source for use in (first, second))
             key = *lines, first.region.exact and second.region.exact
             if key not in shown:
                 # The clocks can miss an order, and never claim a false one. This run decides.
@@ -71,6 +71,8 @@ class Search:
                     continue  # the barrier semaphore, which is always there
                 if life.after and not self._clocks.precedes(life.after, place):
                     yield Use(Hold(life.after), use.region, True), use
+                if life.vacated and not self._clocks.precedes(life.vacated, place):
+                    yield Use(Hold(life.vacated), use.region._replace(exact=False), True), use
                 # A signal that comes too late shows as a semaphore left non-zero.
                 if use in uses and self._run.reached(life.until) and not self._over(use.hold, life.until):
                     yield use, Use(Hold(life.until), use.region, True)

@@ -53,7 +53,7 @@ def run(model: Model, trace: Trace, seconds: float) -> SpinResult:
             output = call("./pan", "-n", f"-m{10 * model.text.count(';') + 1000}")
             trail = call("spin", "-t", "-p", "model.pml") if Path(folder, "model.pml.trail").exists() else ""
         except subprocess.TimeoutExpired:
-            return SpinResult(verdict="inconclusive", message=f"SPIN did not finish within {seconds:g} s.")
+            return SpinResult(verdict="inconclusive", message=f"The search did not finish within {seconds:g} s.")
         except subprocess.CalledProcessError as error:
             last = (error.stderr or error.stdout).strip().rpartition("\n")[2]
             return SpinResult(verdict="inconclusive", message=f"{error.cmd[0]} failed on the model: {last[:300]}")
@@ -68,14 +68,12 @@ def read(output: str, trail: str, model: Model, trace: Trace) -> SpinResult:
         lines = dict.fromkeys(map(int, re.findall(r"model\.pml:(\d+) \(state \d+\)\s+\[", trail)))
         steps = [model.events[line] for line in lines if line in model.events][-_TRAIL_SHOWN:]
         timeline = [findings.moment(trace, place, remark) for place, remark in steps]
-        return SpinResult(verdict="refuted", message=f"SPIN found {fault}.", states=states, timeline=timeline)
+        return SpinResult(verdict="refuted", message=f"Its search found {fault}.", states=states, timeline=timeline)
     # A search that was cut short also prints "errors: 0".
     if (
         not states
         or "errors: 0" not in output
         or re.search("not completed|too small|MEMLIM|out of memory|Interrupted", output)
     ):
-        return SpinResult(verdict="inconclusive", message="SPIN's search did not finish.", states=states)
-    return SpinResult(
-        verdict="verified", message=f"SPIN searched all {states:,} states and found no fault.", states=states
-    )
+        return SpinResult(verdict="inconclusive", message="The search did not finish.", states=states)
+    return SpinResult(verdict="verified", message=f"None of the {states:,} states has a fault.", states=states)

@@ -90,8 +90,8 @@ def _grid(call: Call, core: Core) -> tuple[int, ...]:
     for axis, size in enumerate(call.kernel.grid):
         if size is None and ((known := next(bounds)) is None or (size := known.at(core.coordinates)) is None):
             raise Undecided(
-                f"The length of grid axis {axis} depends on data. Check it for given values with --scalars: "
-                f"of the program's arguments that it follows from, or grid{axis}=N."
+                f"The length of grid axis {axis} depends on data. Check it for given values: name the program's "
+                f"arguments that it follows from with --scalars, or give --scalars grid{axis}=N."
             )
         grid.append(int(size))
     return tuple(grid)
