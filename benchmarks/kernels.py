@@ -16,6 +16,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from kernel_checks import of_mutant, result
 from kernel_mutants import COLLECTIVES, KERNELS, MUTANTS, original
 
+MODEL = "-m llama3.1-8b -t v6e-16 per_device_batch_size=2 max_target_length=8192"
 DEVICES = 5
 HANG_SECONDS = 45
 SPIN_SECONDS = 120
@@ -70,7 +71,7 @@ def beside_spin() -> str:
 def large() -> str:
     commands = {
         "`ring_all_gather` on `v5e-256`": ["--program", f"{COLLECTIVES}:ring_all_gather", "-t", "v5e-256"],
-        "`llama3.1-8b` on `v6e-16`, sequence 8192": ["-m", "llama3.1-8b", "-t", "v6e-16", "per_device_batch_size=2", "max_target_length=8192"],
+        "`llama3.1-8b` on `v6e-16`, sequence 8192": MODEL.split(),
     }
     runs = medians(3, *(lambda words=words: run([PODFIT, "kernels", *words]) for words in commands.values()))
     return table(

@@ -18,8 +18,32 @@ SLOTS, ROW_BYTES = 6, 8 * 128 * 4
 
 
 def program(seed):
+    return (_mixed if seed % 2 else _relay)(random.Random(seed))
+
+
+def _relay(draw):
+    """A read, a chain of signals and a DMA over what was read, among other signals that a wait could take instead."""
+    lists, rows = [[], [], []], range(1)
+    reader = me = draw.randrange(3)
+    before = [(draw.randrange(3), draw.randrange(3), draw.randrange(2)) for _ in range(draw.randint(0, 1))]
+    lists[reader].append(("read", rows))
+    for _ in range(draw.randint(1, 3)):
+        other, semaphore = draw.choice([each for each in range(3) if each != me]), draw.randrange(2)
+        lists[me].append(("signal", semaphore, other, 1))
+        lists[other].append(("wait", semaphore, 1))
+        before += [(draw.randrange(3), other, semaphore)] * (draw.random() < 0.6)
+        me = other
+    if me != reader:
+        lists[me] += [("copy", range(1, 2), reader, rows, 0, 0), ("drain", 0, 1)]
+        lists[reader].append(("drain", 0, 1))
+    for sender, owner, semaphore in before:
+        lists[sender].insert(draw.randrange(len(lists[sender]) + 1), ("signal", semaphore, owner, 1))
+        lists[owner].insert(draw.randint(len(lists[owner]) // 2, len(lists[owner])), ("wait", semaphore, 1))
+    return lists
+
+
+def _mixed(draw):
     """Made along one valid schedule, so that most neither hang nor leak, and then sometimes disturbed."""
-    draw = random.Random(seed)
     devices = draw.choice((1, 2, 2, 3, 3))
     lists, owed, touched = [[] for _ in range(devices)], [], []
 
