@@ -10,13 +10,14 @@ from pathlib import Path
 import jax
 import numpy as np
 from jax.experimental.pallas import tpu as pltpu
-from measure import PODFIT, medians, run, table
+from measure import medians, run, table
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from kernel_checks import of_mutant, result
 from kernel_mutants import COLLECTIVES, KERNELS, MUTANTS, original
 
 MODEL = "-m llama3.1-8b -t v6e-16 per_device_batch_size=2 max_target_length=8192"
+PODFIT = Path(sys.executable).with_name("podfit")
 DEVICES = 5
 HANG_SECONDS = 45
 SPIN_SECONDS = 120
