@@ -307,7 +307,7 @@ def test_scalar_arithmetic_is_jaxs():
 
     def compute(a, b):
         mixed = lax.div(a, b) + lax.rem(a, b) * 3 + a // b + a % b + (a * 2**30 >> 29) + lax.shift_right_logical(a, 28)
-        return jnp.abs(jnp.where((a < b) ^ (a > -3), mixed, ~mixed) + jnp.clip(a, -2, 4) + jnp.sign(b)) + 1
+        return jnp.abs(jnp.where((a < b) ^ (a > -3), mixed, ~mixed) + jnp.clip(a, -2, 4) + jnp.sign(b) + b**3) + 1
 
     pairs = np.random.default_rng(0).choice([-9, -4, -1, 2, 3, 7], (40, 2)).astype(np.int32)
 
@@ -337,13 +337,44 @@ def test_calls_that_share_a_collective_id(settings, expected):
     }
 
 
-def test_a_kernel_that_only_some_devices_call_is_not_verified():
+@pytest.mark.parametrize(
+    ("condition", "verdict"),
+    [
+        (lambda trip, x: lax.axis_index("x") == 0, "inconclusive"),
+        (lambda trip, x: lax.axis_index("x") == trip, "inconclusive"),
+        (lambda trip, x: x.sum() > 0, "inconclusive"),
+        (lambda trip, x: lax.psum(x.sum(), "x") > 0, "verified"),
+        (lambda trip, x: trip == 1, "verified"),
+    ],
+)
+def test_a_kernel_that_only_some_devices_may_call_is_not_verified(condition, verdict):
     def kernel(out_ref, semaphore):
         pl.semaphore_signal(semaphore, device_id=(1 - lax.axis_index("x"),))
         pl.semaphore_wait(semaphore)
 
     def step(x):
         call = pl.pallas_call(kernel, array(8, 128), scratch_shapes=[COUNT])
-        return lax.cond(lax.axis_index("x") == 0, call, lambda: x)
+        return lax.fori_loop(
+            0, 2, lambda trip, last: lax.cond(condition(trip, last), call, lambda: last), jnp.zeros_like(x)
+        )
 
-    assert result(programs.on_each(jax.devices()[:2], step, 8, 128)).verdict == "inconclusive"
+    assert result(programs.on_each(jax.devices()[:2], step, 8, 128)).verdict == verdict
+
+
+def test_kernels_that_differ_only_in_a_stride_are_both_checked():
+    def strided(stride, x):
+        def kernel(x_ref, out_ref):
+            out_ref[pl.ds(0, 2)] = x_ref[pl.ds(pl.program_id(0), 2, stride)]
+
+        return pl.pallas_call(kernel, PARTS, grid=(1,))(x)
+
+    kernels = results(jax.jit(lambda x: strided(4, strided(2, strided(2, x)))).trace(PARTS))
+    assert [(kernel.verdict, kernel.calls) for kernel in kernels] == [("verified", 2), ("refuted", 1)]
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(3, "verified"), (100, "inconclusive")])
+def test_a_mask_does_not_excuse_an_index(offset, verdict):
+    def kernel(x_ref, out_ref):
+        pltpu.store(out_ref.at[pl.program_id(0) + offset], x_ref[0], mask=x_ref[0] > 0)
+
+    assert result(local(kernel, grid=(1,), spec=pl.BlockSpec())).verdict == verdict

@@ -6,7 +6,7 @@ import json
 import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 from jax._src import core, tpu_custom_call
@@ -136,7 +136,7 @@ def watching_lowering(
     def seen(*arguments: Any, module: Any, **keywords: Any) -> Any:
         text = module.operation.get_asm(large_elements_limit=1024)
         results = to_custom_call(*arguments, module=module, **keywords)
-        attributes = results[0].owner.attributes if len(results) else {}
+        attributes: Any = cast(Any, results[0].owner).attributes if len(results) else {}
         config = json.loads(attributes["backend_config"].value) if "backend_config" in attributes else {}
         config.get("custom_call_config", {}).pop("body", None)
         aliases = attributes["output_operand_aliases"] if "output_operand_aliases" in attributes else "[]"  # noqa: SIM401

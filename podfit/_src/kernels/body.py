@@ -36,7 +36,7 @@ class Block(NamedTuple):
 class Body:
     def __init__(self, jaxpr: Any, inputs: int, kernel: Kernel, *, recorded: bool) -> None:
         """The kernel's own jaxpr, or an index map. Accesses to a core's own memory are kept only if `recorded`."""
-        self._frame, self._recorded = Frame(), recorded
+        self._frame, self._recorded, self._source = Frame(), recorded, kernel.source
         self._grid_names, self._hidden_axes = list(kernel.grid_names), kernel.hidden_axes
         self._inputs = [self._frame.constant() for _ in range(inputs)]
         self._main = self._block(jaxpr, self._inputs)
@@ -85,7 +85,9 @@ class Body:
             return operands[:1]
         on_references = any(pallas_private.is_reference(atom.aval) for atom in (*equation.invars, *equation.outvars))
         wanted = [scalars.is_integer(var.aval) for var in equation.outvars]
-        source = sources.line(equation.source_info.traceback) if on_references or inner or any(wanted) else ""
+        source = (
+            sources.line(equation.source_info.traceback, self._source) if on_references or inner or any(wanted) else ""
+        )
         origin = "a semaphore's count" if name == "semaphore_read" else f"the result of `{name}`"
         results = [
             self._frame.constant(Unknown(f"{origin} at {source}" if it else "a vector or a float")) for it in wanted
@@ -105,7 +107,7 @@ class Body:
             steps.append(Step(self._setting(results[0], compute), reads, results))
         elif (on_references and name not in _LEAVE_MEMORY_ALONE) or _synchronises(inner):
             steps.append(Step(_refusing(f"`{name}` at {source} touches a reference"), reads, acts=True))
-        elif on_integers and results and (rule := scalars.rule(name, equation.outvars[0].aval.dtype)):
+        elif on_integers and results and (rule := scalars.rule(name, equation.params, equation.outvars[0].aval.dtype)):
             steps.append(Step(self._computing(rule, operands, results[0]), reads, results))
         return results
 

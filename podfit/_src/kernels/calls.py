@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend import core
@@ -10,10 +10,8 @@ from jax.extend import core
 from podfit._src import pallas_private
 from podfit._src.errors import PodfitError
 from podfit._src.kernels import constants, kernel
-from podfit._src.kernels.constants import Constant
+from podfit._src.kernels.constants import Constant, Known, Unknown
 from podfit._src.kernels.kernel import Kernel
-
-Known = Constant | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,7 +19,7 @@ class Call:
     kernel: Kernel
     arguments: Sequence[Known]
     mesh: Mapping[str, int]  # of the `shard_map` around it
-    on_some_devices: bool  # under a condition that differs between devices
+    on_some_devices: bool  # under a condition that may differ between devices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +37,12 @@ def flattened(program: list[Call | Loop], most_trips: int = 1) -> Iterator[Call]
             yield from [*flattened(item.body, most_trips)] * max(min(item.trips or most_trips, most_trips), 1)
 
 
+class _Where(NamedTuple):
+    mesh: Mapping[str, int]
+    uneven: bool
+    found: list[Call | Loop]
+
+
 class Finder:
     def __init__(self, given: Mapping[str, Any]) -> None:
         """`given` holds values for the program's arguments and the kernels' operands, by name."""
@@ -52,15 +56,15 @@ class Finder:
         names = inner.debug_info.safe_arg_names(len(inner.invars))
         found: list[Call | Loop] = []
         arguments = [self._value(name, var.aval) for name, var in zip(names, inner.invars, strict=True)]
-        self._walk(jaxpr, arguments, {}, False, found)
+        self._walk(jaxpr, arguments, _Where({}, False, found))
         return found
 
     def _value(self, name: str, aval: Any) -> Known:
         if getattr(getattr(aval, "dtype", None), "kind", "") not in tuple("biu"):
-            return None
+            return Unknown()
         self.names.add(name)
         if name not in self._given:
-            return None
+            return Unknown()
         try:
             values = np.array(self._given[name], aval.dtype)
             values = values.reshape(aval.shape) if values.ndim == 1 and values.size > 1 else values
@@ -71,55 +75,69 @@ class Finder:
             ) from None
         return Constant(lambda _: values)
 
-    def _walk(
-        self, jaxpr: Any, arguments: Sequence[Known], mesh: Mapping[str, int], uneven: bool, found: list[Call | Loop]
-    ) -> list[Known]:
+    def _walk(self, jaxpr: Any, arguments: Sequence[Known], where: _Where) -> list[Known]:
         jaxpr, inputs, held = pallas_private.opened(jaxpr, len(arguments))
-        known: dict[Any, Known] = {
-            var: constants.literal(value, var.aval) for var, value in zip(inputs, held, strict=False)
-        }
+        known = {var: constants.literal(value, var.aval) for var, value in zip(inputs, held, strict=False)}
         known.update(zip(reversed(inputs), reversed(arguments), strict=False))
 
         def value(atom: Any) -> Known:
-            return constants.literal(atom.val, atom.aval) if isinstance(atom, core.Literal) else known.get(atom)
+            return constants.literal(atom.val, atom.aval) if isinstance(atom, core.Literal) else known[atom]
 
         self._read.update(map(id, jaxpr.outvars), (id(atom) for each in jaxpr.eqns for atom in each.invars))
         for equation in jaxpr.eqns:
-            results = self._equation(equation, [value(atom) for atom in equation.invars], mesh, uneven, found)
-            known.update(zip(equation.outvars, results, strict=False))
+            results = self._equation(equation, [value(atom) for atom in equation.invars], where)
+            known.update(zip(equation.outvars, results, strict=True))
         return [value(atom) for atom in jaxpr.outvars]
 
-    def _equation(
-        self, equation: Any, operands: list[Known], mesh: Mapping[str, int], uneven: bool, found: list[Call | Loop]
-    ) -> Sequence[Known]:
+    def _equation(self, equation: Any, operands: list[Known], where: _Where) -> Sequence[Known]:
         name, parameters = equation.primitive.name, equation.params
+        anything = Unknown(varies=bool(where.mesh))
         if name in kernel.PRIMITIVES:
-            found.append(self._call(equation, operands, mesh, uneven))
-            return []
+            where.found.append(self._call(equation, operands, where))
+            return [anything] * len(equation.outvars)
         if name in kernel.INLINED:
-            return self._walk(parameters[kernel.INLINED[name]], operands, mesh, uneven, found)
+            return self._walk(parameters[kernel.INLINED[name]], operands, where)
         if name == "shard_map":
             mesh = dict(parameters["mesh"].shape)
             shards = [constants.shard(*pair, mesh) for pair in zip(operands, parameters["in_specs"], strict=True)]
-            results = self._walk(parameters["jaxpr"], shards, mesh, uneven, found)
-            return [_gathered(*pair, mesh) for pair in zip(results, parameters["out_specs"], strict=True)]
+            results = self._walk(parameters["jaxpr"], shards, where._replace(mesh=mesh))
+            pairs = zip(results, parameters["out_specs"], strict=True)
+            return [constants.gathered(result, spec, mesh) or anything for result, spec in pairs]
         if name == "cond":
-            uneven = uneven or bool(operands[0] and operands[0].axes)
-            for branch in parameters["branches"]:
-                self._walk(branch, operands[1:], mesh, uneven, found)
-        elif name in ("scan", "while"):
-            loop = Loop(parameters.get("length"), [])
-            found.append(loop)
-            for jaxpr, fixed in _loop_bodies(equation, operands):
-                changing = len(getattr(jaxpr, "jaxpr", jaxpr).invars) - len(fixed)
-                by_device = name == "while" and any(each and each.axes for each in _tested(equation, operands))
-                self._walk(jaxpr, [*fixed, *[None] * changing], mesh, uneven or by_device, loop.body)
-        else:
-            for jaxpr in core.jaxprs_in_params(parameters):
-                self._walk(jaxpr, [None] * len(jaxpr.invars), mesh, uneven, found)
-        return constants.computed(equation, operands, mesh)
+            inside = where._replace(uneven=where.uneven or operands[0].varies)
+            outcomes = [self._walk(branch, operands[1:], inside) for branch in parameters["branches"]]
+            return [constants.chosen(operands[0], cases) for cases in zip(*outcomes, strict=True)]
+        if name in ("scan", "while"):
+            results = self._loop(equation, operands, where)
+            whole = constants.computed(equation, operands, where.mesh)
+            return [exact or result for exact, result in zip(whole, results, strict=True)]
+        inner = list(core.jaxprs_in_params(parameters))
+        for jaxpr in inner:
+            self._walk(jaxpr, [anything] * (len(jaxpr.constvars) + len(jaxpr.invars)), where)
+        return [each or anything if inner else each for each in constants.computed(equation, operands, where.mesh)]
 
-    def _call(self, equation: Any, arguments: list[Known], mesh: Mapping[str, int], uneven: bool) -> Call:
+    def _loop(self, equation: Any, operands: list[Known], where: _Where) -> list[Known]:
+        """Walks the body until it is settled which carried values may differ between devices."""
+        parameters, scans = equation.params, equation.primitive.name == "scan"
+        tested = 0 if scans else parameters["cond_nconsts"]
+        fixed, count = (
+            pallas_private.scan_counts(parameters) if scans else (parameters["body_nconsts"], len(equation.outvars))
+        )
+        for_test, for_body, rest = operands[:tested], operands[tested : tested + fixed], operands[tested + fixed :]
+        carried, sliced = [Unknown(each.varies) for each in rest[:count]], list(map(constants.any_row, rest[count:]))
+        while True:
+            loop = Loop(parameters.get("length"), [])
+            inside = where._replace(found=loop.body)
+            ragged = not scans and self._walk(parameters["cond_jaxpr"], [*for_test, *carried], inside)[0].varies
+            inside = inside._replace(uneven=where.uneven or ragged)
+            results = self._walk(parameters["jaxpr" if scans else "body_jaxpr"], [*for_body, *carried, *sliced], inside)
+            after = [Unknown(ragged or old.varies or new.varies) for old, new in zip(carried, results, strict=False)]
+            if after == carried:
+                where.found.append(loop)
+                return [*carried, *(constants.stacked(each, loop.trips or 0) for each in results[count:])]
+            carried = after
+
+    def _call(self, equation: Any, arguments: list[Known], where: _Where) -> Call:
         if id(equation) not in self._kernels:
             new = kernel.of(equation, self._read)
             self._kernels[id(equation)] = self._kernels.setdefault(new.text, new)
@@ -128,33 +146,4 @@ class Finder:
         names |= {operand.argument: operand.name for operand in found.operands if operand.argument is not None}
         for number, name in names.items():
             arguments[number] = arguments[number] or self._value(name, equation.invars[number].aval)
-        return Call(found, arguments, mesh, uneven)
-
-
-def _loop_bodies(equation: Any, operands: list[Known]) -> list[tuple[Any, list[Known]]]:
-    """Each with the arguments that stay the same."""
-    parameters = equation.params
-    if equation.primitive.name == "scan":
-        return [(parameters["jaxpr"], operands[: pallas_private.scan_counts(parameters)[0]])]
-    first, second = parameters["cond_nconsts"], parameters["body_nconsts"]
-    return [(parameters["cond_jaxpr"], operands[:first]), (parameters["body_jaxpr"], operands[first : first + second])]
-
-
-def _tested(equation: Any, operands: list[Known]) -> list[Known]:
-    """The arguments of a `while` that its test reads."""
-    first, second = equation.params["cond_nconsts"], equation.params["body_nconsts"]
-    test = equation.params["cond_jaxpr"].jaxpr
-    read = {id(atom) for each in test.eqns for atom in each.invars}
-    return [
-        value
-        for var, value in zip(test.invars, operands[:first] + operands[first + second :], strict=True)
-        if id(var) in read
-    ]
-
-
-def _gathered(result: Known, spec: Any, mesh: Mapping[str, int]) -> Known:
-    """A result of `shard_map`, if all devices have the same one."""
-    if result is None or result.axes:
-        return None
-    copies = [np.prod([mesh[name] for name in np.atleast_1d(entry or ())], dtype=int) for entry in spec]
-    return Constant(lambda at: np.tile(result.at(at), [*copies, *[1] * (result.at(at).ndim - len(copies))]))
+        return Call(found, arguments, where.mesh, where.uneven)

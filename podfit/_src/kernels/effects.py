@@ -140,14 +140,18 @@ class Effect:
                 starts = [0 if size_only else self._known(span[0], "index") for span in argument]
                 spans = [(at, self._known(span[1], "size"), span[2]) for at, span in zip(starts, argument, strict=True)]
                 try:
-                    view = view.sliced(spans, masked=masked or size_only)
+                    view = view.sliced(spans, checked=not size_only)
                 except OutOfRange as error:
+                    if masked:
+                        raise Undecided(
+                            f"{self._source} takes {error}. Only its mask can keep that in range."
+                        ) from None
                     raise Fault("out_of_range", f"takes {error} ({self._source})") from None
             elif argument is None:
                 raise Undecided(f"The reference at {self._source} has a {kind}, which the checker does not know.")
             else:
                 view = getattr(view, kind)(argument)
-        return view
+        return view._replace(exact=False) if masked else view
 
     def _thread(self, device: Any, core_index: Any) -> Callable[[Core], int]:
         logical = getattr(self._equation.params.get("device_id_type"), "name", "") == "LOGICAL"

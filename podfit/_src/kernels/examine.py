@@ -116,7 +116,7 @@ class _Examiner:
         if isinstance(self._chip, str) or kernels[0].unchecked:
             return Outcome(reason=self._chip if isinstance(self._chip, str) else kernels[0].unchecked)
         if row[0].on_some_devices and kernels[0].communicates:
-            return Outcome(reason="It communicates, and whether or how often it is called differs between devices.")
+            return Outcome(reason="It communicates, and whether or how often it is called may differ between devices.")
         outcome, budget = Outcome(), Budget(self._inquiry.budget_seconds)
         for axes in itertools.product(*(tracing.splits(kernel, self._chip.cores) for kernel in kernels)):
             try:

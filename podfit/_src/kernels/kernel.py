@@ -3,10 +3,12 @@
 import dataclasses
 import enum
 import functools
+import hashlib
 import math
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
 from jax.extend import core
 
 from podfit._src import pallas_private
@@ -86,9 +88,26 @@ class Kernel:
     @functools.cached_property
     def text(self) -> str:
         """Equal for kernels that do the same."""
-        windows = [(each.window.block_shape, str(each.window.index_map_jaxpr)) for each in self.operands if each.window]
+        windows = [
+            (each.window.block_shape, each.buffers, _structure(each.window.index_map_jaxpr))
+            for each in self.operands
+            if each.window
+        ]
         arrays = [(str(operand.array), operand.dropped) for operand in self.operands]
-        return str((self.name, self.source, str(self.jaxpr), windows, arrays, self.aliases, self.grid, self.options))
+        return str(
+            (
+                self.name,
+                self.source,
+                _structure(self.jaxpr),
+                windows,
+                arrays,
+                self.aliases,
+                self.grid,
+                self.grid_names,
+                self.hidden_axes,
+                self.options,
+            )
+        )
 
     def option(self, name: str) -> Any:
         return getattr(self.compiler_params, name, None)
@@ -105,6 +124,27 @@ def equations_in(jaxpr: Any) -> Iterator[Any]:
         yield equation
         for inner in core.jaxprs_in_params(equation.params):
             yield from equations_in(inner)
+
+
+def _structure(jaxpr: Any) -> str:
+    """JAX's own printing leaves things out, such as a slice's stride."""
+    inner, inputs, held = pallas_private.opened(jaxpr, 0)
+    made = [*inputs, *(var for equation in inner.eqns for var in equation.outvars)]
+    numbers = {id(var): number for number, var in enumerate(made)}
+
+    def atoms(each: Sequence[Any]) -> list[Any]:
+        return [repr(atom.val) if isinstance(atom, core.Literal) else numbers[id(atom)] for atom in each]
+
+    parts: list[Any] = [
+        [str(var.aval) for var in made],
+        [each for each in held if np.shape(each) == ()],
+        atoms(inner.outvars),
+    ]
+    for equation in inner.eqns:
+        parts += [equation.primitive.name, atoms(equation.invars)]
+        for name, value in equation.params.items():
+            parts.append(list(map(_structure, core.jaxprs_in_params({name: value}))) or repr(value))
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def jaxpr_and_name(parameters: Mapping[str, Any]) -> tuple[Any, str]:

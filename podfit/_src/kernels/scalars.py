@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,7 @@ def is_integer(aval: Any) -> bool:
     return getattr(aval, "shape", None) == () and getattr(aval.dtype, "kind", "") in tuple("biu")
 
 
-def rule(name: str, result_type: np.dtype) -> Callable[..., Any] | None:
+def rule(name: str, parameters: Mapping[str, Any], result_type: np.dtype) -> Callable[..., Any] | None:
     """For operands and a result that are integers or booleans. It takes and may give Unknown."""
     if name == "select_n":
         return _select
@@ -58,6 +58,7 @@ def rule(name: str, result_type: np.dtype) -> Callable[..., Any] | None:
     mask, low = 2**bits - 1, -(2 ** (bits - 1)) if result_type.kind == "i" else 0
     special: dict[str, Callable[..., Any]] = {
         "not": operator.not_ if boolean else operator.invert,
+        "integer_pow": lambda value: value ** parameters["y"],
         "shift_right_logical": lambda value, by: (value & mask) >> by if by >= 0 else 0,
     }
     if not (function := special.get(name) or _ON_INTEGERS.get(name)):

@@ -88,10 +88,11 @@ def _on_device(
 def _grid(call: Call, core: Core) -> tuple[int, ...]:
     bounds, grid = iter(call.arguments), []
     for axis, size in enumerate(call.kernel.grid):
-        if size is None and ((known := next(bounds)) is None or (size := known.at(core.coordinates)) is None):
+        if size is None and (not (known := next(bounds)) or (size := known.at(core.coordinates)) is None):
+            scalars = [operand.name for operand in call.kernel.operands if operand.role == "scalars"]
             raise Undecided(
-                f"The length of grid axis {axis} depends on data. Check it for given values: name the program's "
-                f"arguments that it follows from with --scalars, or give --scalars grid{axis}=N."
+                f"The length of grid axis {axis} depends on data. Check it for given values, with --scalars for "
+                f"the step's arguments that it follows from, or for {', '.join([f'grid{axis}', *scalars])}."
             )
         grid.append(int(size))
     return tuple(grid)

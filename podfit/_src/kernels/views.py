@@ -29,12 +29,12 @@ class View(NamedTuple):
     def bytes(self) -> int:
         return -(-math.prod(self.shape) * self.item_bits // 8)
 
-    def sliced(self, spans: Sequence[Span], *, masked: bool = False) -> "View":
+    def sliced(self, spans: Sequence[Span], *, checked: bool = True) -> "View":
         box, axes, shape, exact = list(self.box), [], [], self.exact
         for number, (start, size, stride) in enumerate(spans):
             axis, length = self.axes[number], self.shape[number]
             stop = start + ((1 if size is None else size) - 1) * stride + 1
-            if size != 0 and not masked and not 0 <= start < stop <= length:
+            if size != 0 and checked and not 0 <= start < stop <= length:
                 part = f"index {start}" if size is None else f"{start}:{stop}"
                 raise OutOfRange(f"{part} on axis {number} of {self.memory.name}, which has length {length} there")
             if axis is None:
@@ -44,7 +44,7 @@ class View(NamedTuple):
             if size is not None:
                 axes.append(axis)
                 shape.append(size)
-        return View(self.memory, tuple(box), tuple(axes), tuple(shape), self.item_bits, exact and not masked)
+        return View(self.memory, tuple(box), tuple(axes), tuple(shape), self.item_bits, exact)
 
     def reshaped(self, shape: tuple[int, ...]) -> "View":
         """An axis keeps its meaning if it has the same length and the same number of items before it."""
