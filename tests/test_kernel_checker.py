@@ -378,3 +378,15 @@ def test_a_mask_does_not_excuse_an_index(offset, verdict):
         pltpu.store(out_ref.at[pl.program_id(0) + offset], x_ref[0], mask=x_ref[0] > 0)
 
     assert result(local(kernel, grid=(1,), spec=pl.BlockSpec())).verdict == verdict
+
+
+@pytest.mark.parametrize(("trips", "last", "verdict"), [(4, 9, "verified"), (5, 9, "refuted"), (5, 3, "verified")])
+def test_a_scalar_that_follows_from_a_loops_counter(trips, last, verdict):
+    def kernel(layer_ref, x_ref, out_ref):
+        out_ref[0] = x_ref[layer_ref[0]]
+
+    def layer(number, x):
+        call = pl.pallas_call(kernel, PARTS, in_specs=[pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec()])
+        return lax.cond(number <= last, lambda: call(number[None], x), lambda: x)
+
+    assert result(jax.jit(lambda x: lax.fori_loop(0, trips, layer, x)).trace(PARTS)).verdict == verdict

@@ -98,9 +98,8 @@ def test_emit_pipeline():
 
 
 def test_the_built_in_model():
-    report = podfit.check_kernels(
-        "llama3.1-8b", "v6e-4", settings=dict(word.split("=") for word in TINY) | {"attention": "flash"}
-    )
+    more = {"attention": "flash", "ici_context_parallelism": 2, "max_target_length": 1024}
+    report = podfit.check_kernels("llama3.1-8b", "v6e-4", settings=dict(word.split("=") for word in TINY) | more)
     assert report.verified and all(kernel.name.startswith("splash") for kernel in report.kernels), report
     done = podfit_cli("kernels", "-m", "llama3.1-8b", "-t", "h100-8", *TINY)
     assert done.returncode == 3 and "only TPU kernels are checked" in done.stdout

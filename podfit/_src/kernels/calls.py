@@ -1,6 +1,7 @@
 """Finds every call of a Pallas kernel in a traced program, with what is known of its arguments."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,9 +10,11 @@ from jax.extend import core
 
 from podfit._src import pallas_private
 from podfit._src.errors import PodfitError
-from podfit._src.kernels import constants, kernel
-from podfit._src.kernels.constants import Constant, Known, Unknown
+from podfit._src.kernels import constants, kernel, scalars
+from podfit._src.kernels.constants import Constant, Coordinates, Known, Trips, Unknown
 from podfit._src.kernels.kernel import Kernel
+
+Guards = tuple[tuple[Constant, int], ...]  # the known conditions around a call, each with its branch
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,6 +23,9 @@ class Call:
     arguments: Sequence[Known]
     mesh: Mapping[str, int]  # of the `shard_map` around it
     on_some_devices: bool  # under a condition that may differ between devices
+    guards: Guards = ()
+    trip: Coordinates = dataclasses.field(default_factory=dict)  # of the loops around it, once one is chosen
+    device: int | None = None  # or all
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +47,7 @@ class _Where(NamedTuple):
     mesh: Mapping[str, int]
     uneven: bool
     found: list[Call | Loop]
+    guards: Guards = ()
 
 
 class Finder:
@@ -104,8 +111,10 @@ class Finder:
             pairs = zip(results, parameters["out_specs"], strict=True)
             return [constants.gathered(result, spec, mesh) or anything for result, spec in pairs]
         if name == "cond":
-            inside = where._replace(uneven=where.uneven or operands[0].varies)
-            outcomes = [self._walk(branch, operands[1:], inside) for branch in parameters["branches"]]
+            uneven, outcomes = where.uneven or operands[0].varies, []
+            for number, branch in enumerate(parameters["branches"]):
+                guards = (*where.guards, (operands[0], number)) if operands[0] else where.guards
+                outcomes.append(self._walk(branch, operands[1:], where._replace(uneven=uneven, guards=guards)))
             return [constants.chosen(operands[0], cases) for cases in zip(*outcomes, strict=True)]
         if name in ("scan", "while"):
             results = self._loop(equation, operands, where)
@@ -117,25 +126,32 @@ class Finder:
         return [each or anything if inner else each for each in constants.computed(equation, operands, where.mesh)]
 
     def _loop(self, equation: Any, operands: list[Known], where: _Where) -> list[Known]:
-        """Walks the body until it is settled which carried values may differ between devices."""
+        """Walks the body until it is settled what is known of the carried values."""
         parameters, scans = equation.params, equation.primitive.name == "scan"
         tested = 0 if scans else parameters["cond_nconsts"]
         fixed, count = (
             pallas_private.scan_counts(parameters) if scans else (parameters["body_nconsts"], len(equation.outvars))
         )
         for_test, for_body, rest = operands[:tested], operands[tested : tested + fixed], operands[tested + fixed :]
-        carried, sliced = [Unknown(each.varies) for each in rest[:count]], list(map(constants.any_row, rest[count:]))
+        trips = Trips(parameters.get("length") or 0, parameters.get("reverse", False))
+        results: list[Known] = []
+
+        def carry(number: int, kind: Known) -> Known:
+            return trips.carried(rest[number], lambda: results[number], kind.axes) if kind else kind
+
+        counters = [scans and scalars.is_integer(var.aval) for var in equation.outvars[:count]]
+        kinds = [first if counter else Unknown(first.varies) for first, counter in zip(rest, counters, strict=False)]
         while True:
-            loop = Loop(parameters.get("length"), [])
+            loop, carried = Loop(parameters.get("length"), []), list(itertools.starmap(carry, enumerate(kinds)))
             inside = where._replace(found=loop.body)
             ragged = not scans and self._walk(parameters["cond_jaxpr"], [*for_test, *carried], inside)[0].varies
             inside = inside._replace(uneven=where.uneven or ragged)
-            results = self._walk(parameters["jaxpr" if scans else "body_jaxpr"], [*for_body, *carried, *sliced], inside)
-            after = [Unknown(ragged or old.varies or new.varies) for old, new in zip(carried, results, strict=False)]
-            if after == carried:
+            body = parameters["jaxpr" if scans else "body_jaxpr"]
+            results[:] = self._walk(body, [*for_body, *carried, *map(trips.row, rest[count:])], inside)
+            kinds = [constants.either(*pair, varies=ragged) for pair in zip(carried, results, strict=False)]
+            if list(map(constants.kind, kinds)) == list(map(constants.kind, carried)):
                 where.found.append(loop)
-                return [*carried, *(constants.stacked(each, loop.trips or 0) for each in results[count:])]
-            carried = after
+                return [*(Unknown(each.varies) for each in carried), *map(trips.stacked, results[count:])]
 
     def _call(self, equation: Any, arguments: list[Known], where: _Where) -> Call:
         if id(equation) not in self._kernels:
@@ -146,4 +162,4 @@ class Finder:
         names |= {operand.argument: operand.name for operand in found.operands if operand.argument is not None}
         for number, name in names.items():
             arguments[number] = arguments[number] or self._value(name, equation.invars[number].aval)
-        return Call(found, arguments, where.mesh, where.uneven)
+        return Call(found, arguments, where.mesh, where.uneven, where.guards)

@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from podfit._src import pallas_private
 
-Coordinates = Mapping[str, int]
+Coordinates = Mapping[Any, int]  # by mesh axis, or by `Trips`
 
 _MAX_ITEMS = 2**22
 # These only say how a value is placed or named.
@@ -20,22 +20,22 @@ _AGREEING = ("psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather
 
 
 class Constant:
-    """Computed when a kernel needs it. It differs between devices along `axes`."""
+    """Computed when a kernel needs it. It differs along `axes`, which are the mesh's or `Trips`."""
 
-    def __init__(self, compute: Callable[[Coordinates], Any], axes: Iterable[str] = ()) -> None:
+    def __init__(self, compute: Callable[[Coordinates], Any], axes: Iterable[Any] = ()) -> None:
         self._compute, self.axes = compute, frozenset(axes)
-        self._values: dict[tuple[int, ...], Any] = {}
+        self._values: dict[Hashable, Any] = {}
 
     @property
     def varies(self) -> bool:
-        return bool(self.axes)
+        return any(not isinstance(axis, Trips) for axis in self.axes)
 
     def __bool__(self) -> Literal[True]:
         return True
 
     def at(self, coordinates: Coordinates) -> Any:
         """None if it cannot be computed here."""
-        key = tuple(coordinates[axis] for axis in sorted(self.axes))
+        key = tuple(coordinates.get(axis) for axis in self.axes)
         if key not in self._values:
             try:
                 self._values[key] = self._compute(coordinates)
@@ -66,6 +66,12 @@ def computed(equation: Any, operands: Sequence[Known], mesh: Mapping[str, int]) 
     axes = _names(equation.params.get("axis_name", equation.params.get("axes") if name in _AGREEING else None))
     if name == "axis_index" and set(axes) <= set(mesh):
         return [Constant(lambda at: np.asarray(_index(axes, mesh, at), np.int32), axes)]
+    if (
+        name in ("all_gather", "ppermute")
+        and len(known) == len(operands)
+        and not equation.params.get("axis_index_groups")
+    ):
+        return [_exchanged(equation, operand, axes, mesh) for operand in known]
     if axes or len(known) < len(operands) or equation.effects or not all(_small(var.aval) for var in equation.outvars):
         agreed = name in _AGREEING and all(size == 1 or axis in axes for axis, size in mesh.items())
         return [Unknown(not agreed and (bool(axes) or any(each.varies for each in operands)))] * len(equation.outvars)
@@ -76,6 +82,20 @@ def computed(equation: Any, operands: Sequence[Known], mesh: Mapping[str, int]) 
 
     results = Constant(compute, frozenset().union(*(operand.axes for operand in known)))
     return [_part(results, number) for number in range(len(equation.outvars))]
+
+
+def _exchanged(equation: Any, own: Constant, axes: tuple[str, ...], mesh: Mapping[str, int]) -> Constant:
+    parameters, places = equation.params, list(itertools.product(*(range(mesh[axis]) for axis in axes)))
+
+    def of(number: int, at: Coordinates) -> np.ndarray:
+        return own.at({**at, **dict(zip(axes, places[number], strict=True))}).copy()
+
+    if equation.primitive.name == "ppermute":
+        senders = {receiver: sender for sender, receiver in parameters["perm"]}
+        return Constant(lambda at: of(senders[_index(axes, mesh, at)], at), own.axes | set(axes))
+    join: Any = np.concatenate if parameters["tiled"] else np.stack
+    axis = parameters["all_gather_dimension"]
+    return Constant(lambda at: join([of(number, at) for number in range(len(places))], axis), own.axes - set(axes))
 
 
 def shard(whole: Known, spec: Any, mesh: Mapping[str, int]) -> Known:
@@ -98,7 +118,7 @@ def shard(whole: Known, spec: Any, mesh: Mapping[str, int]) -> Known:
 def gathered(part: Known, spec: Any, mesh: Mapping[str, int]) -> Known:
     """A result of `shard_map`."""
     splits = [_names(entry) for entry in spec]
-    if not part or not part.axes <= {name for names in splits for name in names}:
+    if not part or not part.axes & set(mesh) <= {name for names in splits for name in names}:
         return Unknown()
 
     def joined(at: Coordinates, axis: int = 0) -> np.ndarray:
@@ -109,7 +129,7 @@ def gathered(part: Known, spec: Any, mesh: Mapping[str, int]) -> Known:
             [joined({**at, **dict(zip(splits[axis], it, strict=True))}, axis + 1) for it in places], axis
         )
 
-    return Constant(joined)
+    return Constant(joined, part.axes - set(mesh))
 
 
 def chosen(which: Known, cases: Sequence[Known]) -> Known:
@@ -120,18 +140,47 @@ def chosen(which: Known, cases: Sequence[Known]) -> Known:
     return Constant(lambda at: known[int(which.at(at))].at(at), which.axes.union(*(case.axes for case in known)))
 
 
-def any_row(rows: Known) -> Known:
-    """What a `scan` takes in any one trip, if that is always the same."""
-    if not rows:
-        return rows
-    return Constant(lambda at: rows.at(at)[0] if (rows.at(at) == rows.at(at)[0]).all() else None, rows.axes)
+def either(one: Known, other: Known, *, varies: bool) -> Known:
+    """As little as is known of both. Only its kind means anything."""
+    if one and other and not varies:
+        return Constant(lambda _: None, one.axes | other.axes)
+    return Unknown(varies or one.varies or other.varies)
 
 
-def stacked(row: Known, count: int) -> Known:
-    """What a `scan` makes of a result that is the same in each trip."""
-    if not row:
-        return row
-    return Constant(lambda at: np.broadcast_to(row.at(at), (count, *row.at(at).shape)), row.axes)
+def kind(value: Known) -> Hashable:
+    return value.axes if value else value
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trips:
+    """A `scan`'s trips, as one more axis along which constants differ."""
+
+    size: int
+    reverse: bool
+
+    def row(self, rows: Known) -> Known:
+        return Constant(lambda at: np.asarray(rows.at(at)[at[self]]), rows.axes | {self}) if rows else rows
+
+    def stacked(self, row: Known) -> Known:
+        if not row:
+            return row
+
+        def compute(at: Coordinates) -> np.ndarray | None:
+            rows = [row.at({**at, self: trip}) for trip in self.in_order]
+            return None if any(each is None for each in rows) else np.stack(rows[:: -1 if self.reverse else 1])
+
+        return Constant(compute, row.axes - {self})
+
+    def carried(self, first: Any, result: Callable[[], Any], axes: frozenset[Any]) -> Constant:
+        def compute(at: Coordinates) -> Any:
+            before = at[self] - self.in_order.step
+            return result().at({**at, self: before}) if 0 <= before < self.size else first.at(at)
+
+        return Constant(compute, axes | {self})
+
+    @property
+    def in_order(self) -> range:
+        return range(self.size)[:: -1 if self.reverse else 1]
 
 
 def _part(results: Constant, number: int) -> Constant:

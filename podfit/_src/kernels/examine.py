@@ -2,18 +2,16 @@
 
 import collections
 import dataclasses
-import hashlib
+import functools
 import itertools
 import math
 import re
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from podfit._src.errors import PodfitError, did_you_mean
 from podfit._src.kernel_report import Block, Inquiry, KernelFinding, KernelResult, KernelVerdict, SpinResult
-from podfit._src.kernels import calls, findings, promela, spin, tracing, vmem
+from podfit._src.kernels import calls, findings, occasions, promela, spin, tracing, vmem
 from podfit._src.kernels.calls import Call
 from podfit._src.kernels.events import Budget, Fault, Trace, Undecided
 from podfit._src.kernels.lowering import Modules
@@ -51,9 +49,14 @@ def examine(
                 for name in unused
             )
         )
+    cases = functools.cache(occasions.distinct)
+
+    def identify(call: Call) -> Hashable:
+        return call.kernel, tuple(call.mesh.items()), call.on_some_devices, frozenset(cases(call))
+
     alike: dict[Hashable, list[Call]] = collections.defaultdict(list)
     for call in itertools.chain.from_iterable(map(calls.flattened, programs)):
-        alike[_identity(call)].append(call)
+        alike[identify(call)].append(call)
     rows: dict[tuple[Hashable, ...], list[Call]] = {}
     for program in programs:
         by_barrier = collections.defaultdict(list)
@@ -61,14 +64,14 @@ def examine(
             if call.kernel.barrier is not None and call.kernel.communicates:
                 by_barrier[call.kernel.barrier].append(call)
         for row in by_barrier.values():
-            row = [call for _, same in itertools.groupby(row, _identity) for call in itertools.islice(same, _TRIPS)]
-            rows |= {tuple(map(_identity, row)): row} if len(row) > 1 else {}
+            row = [call for _, same in itertools.groupby(row, identify) for call in itertools.islice(same, _TRIPS)]
+            rows |= {tuple(map(identify, row)): row} if len(row) > 1 else {}
     examiner = _Examiner(chip, inquiry, modules, compiled)
-    alone = {identity: examiner.check(same[:1]) for identity, same in alike.items()}
+    alone = {identity: examiner.check([[case] for case in cases(same[0]).values()]) for identity, same in alike.items()}
     outcomes, shared = dict(alone), {}
     for identities, row in rows.items():
         if all(alone[identity].sound for identity in identities):
-            together = _across_calls(examiner.check(row), len(row))
+            together = _across_calls(examiner.check([[occasions.only(call, cases(call)) for call in row]]), len(row))
         else:
             together = Outcome(
                 reason="It is sound alone, but shares its barrier semaphore with a kernel that is not verified."
@@ -79,20 +82,6 @@ def examine(
                 outcomes[identity] = dataclasses.replace(together, trace=together.trace or alone[identity].trace)
     results = [examiner.result(same, outcomes[identity], shared.get(identity, 0)) for identity, same in alike.items()]
     return results, examiner.files
-
-
-def _identity(call: Call) -> Hashable:
-    """Equal for calls that need one check between them."""
-    digest = hashlib.sha256()
-    whole = [operand for operand in call.kernel.operands if getattr(operand.aval.dtype, "kind", "") in tuple("biu")]
-    used = {operand.argument for operand in whole if operand.space in ("smem", "hbm")}
-    for number, known in enumerate(call.arguments):
-        if known and (number in used or number < call.kernel.grid.count(None)):
-            axes = sorted(known.axes)
-            for point in itertools.product(*(range(call.mesh[axis]) for axis in axes)):
-                value = known.at(dict(zip(axes, point, strict=True)))
-                digest.update(f"{number}{axes}".encode() + (b"" if value is None else np.asarray(value).tobytes()))
-    return call.kernel.text, tuple(call.mesh.items()), call.on_some_devices, digest.digest()
 
 
 def _across_calls(outcome: Outcome, count: int) -> Outcome:
@@ -111,14 +100,16 @@ class _Examiner:
         self.files: dict[str, str] = {}
         self._stems = collections.Counter[str]()
 
-    def check(self, row: list[Call]) -> Outcome:
-        kernels = list(dict.fromkeys(call.kernel for call in row))
+    def check(self, rows: list[list[Call]]) -> Outcome:
+        """Each row has the same kernels, with other scalars."""
+        kernels = list(dict.fromkeys(call.kernel for call in rows[0]))
         if isinstance(self._chip, str) or kernels[0].unchecked:
             return Outcome(reason=self._chip if isinstance(self._chip, str) else kernels[0].unchecked)
-        if row[0].on_some_devices and kernels[0].communicates:
+        if rows[0][0].on_some_devices and kernels[0].communicates:
             return Outcome(reason="It communicates, and whether or how often it is called may differ between devices.")
         outcome, budget = Outcome(), Budget(self._inquiry.budget_seconds)
-        for axes in itertools.product(*(tracing.splits(kernel, self._chip.cores) for kernel in kernels)):
+        splits = itertools.product(*(tracing.splits(kernel, self._chip.cores) for kernel in kernels))
+        for row, axes in itertools.product(rows, splits):
             try:
                 outcome.trace = None
                 outcome.trace = tracing.trace(row, self._chip.cores, dict(zip(kernels, axes, strict=True)), budget)

@@ -73,7 +73,7 @@ class Pipeline:
         # An aliased input changes while the kernel runs.
         changes = number in self.kernel.aliases.values() and space != "smem"
         if operand.argument is not None and (known := call.arguments[operand.argument]) and not changes:
-            core.given[memory] = functools.partial(known.at, core.coordinates)
+            core.given[memory] = functools.partial(known.at, {**core.coordinates, **call.trip})
         return View.of(memory, pallas_private.item_bits(operand.aval.dtype))
 
 

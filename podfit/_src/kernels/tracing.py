@@ -4,8 +4,6 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
-
 from podfit._src.kernels.calls import Call
 from podfit._src.kernels.core import Core, Recording
 from podfit._src.kernels.events import (
@@ -31,7 +29,7 @@ def splits(kernel: Kernel, cores: int) -> list[int | None]:
 
 
 def trace(calls: Sequence[Call], cores: int, split: Mapping[Kernel, int | None], budget: Budget) -> Trace:
-    devices = _devices(calls)
+    devices = list(range(math.prod(calls[0].mesh.values()))) if calls[0].device is None else [calls[0].device]
     cores = cores if any(axis is not None for axis in split.values()) else 1
     recording = Recording(Trace(devices, cores, [[] for _ in range(len(devices) * cores)]), calls[0].mesh, budget)
     pipelines = {kernel: Pipeline(kernel) for kernel in split}
@@ -45,18 +43,6 @@ def trace(calls: Sequence[Call], cores: int, split: Mapping[Kernel, int | None],
         raise Undecided(f"It reads scalars from {name}, which another core's DMA writes.")
     _refuse_what_is_never_allocated(recording.trace)
     return recording.trace
-
-
-def _devices(calls: Sequence[Call]) -> list[int]:
-    """All, if they communicate. Otherwise one of each kind that could behave differently."""
-    call = calls[0]
-    everyone = list(range(math.prod(call.mesh.values())))
-    if any(each.kernel.communicates for each in calls):
-        return everyone
-    axes = set(call.mesh) if "axis_index" in call.kernel.primitives else set()
-    axes = axes.union(*(known.axes for known in call.arguments if known))
-    numbers = np.reshape(everyone, tuple(call.mesh.values()))
-    return np.ravel(numbers[tuple(slice(None) if axis in axes else 0 for axis in call.mesh)]).tolist()
 
 
 def _on_device(
@@ -88,7 +74,9 @@ def _on_device(
 def _grid(call: Call, core: Core) -> tuple[int, ...]:
     bounds, grid = iter(call.arguments), []
     for axis, size in enumerate(call.kernel.grid):
-        if size is None and (not (known := next(bounds)) or (size := known.at(core.coordinates)) is None):
+        if size is None and (
+            not (known := next(bounds)) or (size := known.at({**core.coordinates, **call.trip})) is None
+        ):
             scalars = [operand.name for operand in call.kernel.operands if operand.role == "scalars"]
             raise Undecided(
                 f"The length of grid axis {axis} depends on data. Check it for given values, with --scalars for "
