@@ -18,7 +18,7 @@ PRIMITIVES = ("pallas_call", "mpmd_map", "core_map")
 # Equations that only call the jaxpr in this parameter.
 INLINED = {
     **dict.fromkeys(("jit", "pjit", "remat2", "checkpoint"), "jaxpr"),
-    **dict.fromkeys(("closed_call", "core_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+    **dict.fromkeys(("closed_call", "eval_jaxpr", "core_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
 }
 
 
