@@ -9,7 +9,7 @@ install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -e '.[gpu,train,dask,dev]'
+	$(BIN)/python -m pip install --quiet -e '.[gpu,train,dask,iree,dev]'
 	$(BIN)/python -m compileall -q podfit
 	touch $@
 

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from podfit._src.api.check import check
+    from podfit._src.api.jit import jit
     from podfit._src.api.kernels import check_kernels
     from podfit._src.api.load import load
     from podfit._src.errors import PodfitError
     from podfit._src.report import Report
 
-__all__ = ["PodfitError", "Report", "check", "check_kernels", "load"]
+__all__ = ["PodfitError", "Report", "check", "check_kernels", "jit", "load"]
 
 # Exports load on first use, so that `--help` and the worker do not pay for them.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "Report": "report",
     "check": "api.check",
     "check_kernels": "api.kernels",
+    "jit": "api.jit",
     "load": "api.load",
 }
 

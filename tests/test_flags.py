@@ -23,7 +23,7 @@ def test_a_flag_and_the_users_own_dump(tmp_path, source):
     }
     status, report = check_json(*DOUBLE, *words.get(source, []), env={} if source in words else {source: flags})
     assert (status, report["verdict"]) == (0, "fits"), report["reason"]
-    assert report["options"][FLAG] == {"value": "12345", "source": source}
+    assert report["options"][FLAG] == {"value": 12345, "source": source}
     assert f"{FLAG}: 12345" in received(folder)
     assert list(folder.glob("*memory-usage-report.txt"))
 

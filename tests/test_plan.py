@@ -182,7 +182,9 @@ def test_a_files_keys_stay_fixed_at_their_defaults_too(tmp_path):
 
 
 def test_the_file_and_the_command_give_the_same_step(tmp_path, monkeypatch):
-    (tmp_path / "a.yml").write_text("base_num_decoder_layers: 4\ncompiler_options: {xla_a: 1}\nhf_path: c4\n")
+    (tmp_path / "a.yml").write_text(
+        "base_num_decoder_layers: 4\ncompiler_options: {xla_backend_optimization_level: 1}\nhf_path: c4\n"
+    )
     words = [
         str(tmp_path / "a.yml"),
         "model_name=llama3.1-8b",
@@ -190,7 +192,13 @@ def test_the_file_and_the_command_give_the_same_step(tmp_path, monkeypatch):
         "hf_token=hidden",
     ]
     monkeypatch.setenv("M_MAX_TARGET_LENGTH", "512")
-    task = Task(asked(*words, "compiler_options.xla_b=x").given, None, {}, "h100-8", {"per_device_batch_size": 2})
+    task = Task(
+        asked(*words, "compiler_options.xla_disable_hlo_passes=x").given,
+        None,
+        {},
+        "h100-8",
+        {"per_device_batch_size": 2},
+    )
     row = Row(task, task.unanswered("not compiled"), None)
     wanted, text, commands = identity.of(task.request().source), row.as_yaml(), row.commands()
     monkeypatch.delenv("M_MAX_TARGET_LENGTH")

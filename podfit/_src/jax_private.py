@@ -1,11 +1,14 @@
 """Every use of JAX's private API, and every difference between its versions."""
 
 import contextlib
+import contextvars
+import copy
 import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,8 +26,11 @@ from jax._src import (
     xla_bridge,
 )
 from jax._src import mesh as mesh_lib
-from jax._src.interpreters import pxla
+from jax._src.interpreters import mlir, pxla
+from jax._src.lax import lax as lax_lib
 from jax._src.lib import xla_client
+
+from podfit._src.flags.of_xla import LEVEL_OPTIONS, LEVELS, PARTITION_SETTINGS
 
 # Before this, sizing a radix sort asks a real GPU, and fails after the memory report.
 SORTS_WITHOUT_A_GPU = jax.__version_info__ >= (0, 12, 1)
@@ -263,10 +269,90 @@ def deserialize(content: bytes, devices: Sequence[Any], options: dict[str, Any],
     """With options made anew, as JAX's own cache does it. The saved ones name the folder of podfit's dump."""
     client = devices[0].client
     compile_options = compiler.get_compile_options(
-        1, len(devices), np.array([[device.id for device in devices]]), env_options_overrides=options, backend=client
+        1,
+        len(devices),
+        np.array([[it.id for it in devices]]),
+        env_options_overrides=as_jax_takes(options),
+        backend=client,
     )
     compile_options.parameter_is_tupled_arguments = takes_one_tuple
     return client.deserialize_executable(content, device_list(devices), compile_options)
+
+
+def as_jax_takes(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Older JAX takes a level of effort as a number only."""
+    if hasattr(compiler, "CompilerEffortLevel"):
+        return dict(options)
+    return {name: LEVELS.get(value, value) if name in LEVEL_OPTIONS else value for name, value in options.items()}
+
+
+def compile_afresh(lowered: jax.stages.Lowered, options: Mapping[str, Any], devices: Sequence[Any]) -> Any:
+    """With these options in place of the program's own, and past the persistent cache, whose hits write no dump."""
+    lowering: Any = copy.copy(lowered._lowering)
+    lowering._compiler_options_kvs, lowering._executable = (), None
+    afresh = copy.copy(lowered)
+    afresh._lowering = lowering
+    if abstract := lowering._device_list is None:
+        assign_backend(afresh, devices[0].client)
+    unique = {"xla_disable_hlo_passes": f"none-{uuid.uuid4().hex}"}  # it is part of the cache's key
+    return afresh.compile({**options, **unique}, device_assignment=tuple(devices) if abstract else None)
+
+
+_listener: contextvars.ContextVar[Callable[[dict[str, Any]], None] | None] = contextvars.ContextVar("", default=None)
+_compile_or_get_cached = compiler.compile_or_get_cached
+
+
+@contextlib.contextmanager
+def hearing_partition_settings(listener: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+    """`listener` is told them as this thread hands a program to XLA."""
+    compiler.compile_or_get_cached = _tell_and_compile
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def _tell_and_compile(
+    backend: Any, computation: Any, devices: Any, compile_options: Any, *args: Any, **more: Any
+) -> Any:
+    if listener := _listener.get():
+        listener({name: getattr(compile_options.executable_build_options, name) for name in PARTITION_SETTINGS})
+    return _compile_or_get_cached(backend, computation, devices, compile_options, *args, **more)
+
+
+def module_in(dumped: bytes) -> bytes:
+    """The `HloModuleProto` in a dumped `HloProto`, which is its first field."""
+    from google.protobuf.wrappers_pb2 import BytesValue
+
+    return BytesValue.FromString(dumped).value
+
+
+def mlir_context() -> Any:
+    return mlir.make_ir_context()
+
+
+def merge_modules(into: Any, name: str, module: Any, symbols: Any) -> str:
+    """Returns the name that the `main` of `module` got."""
+    return mlir.merge_mlir_modules(into, name, module, symbols)
+
+
+def stablehlo_alone(function: Callable[..., Any], arguments: Sequence[Any]) -> str:
+    """Lowered for one CPU, whatever mesh and checks the caller has set."""
+    with jax.set_mesh(None), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        return jax.jit(function, keep_unused=True).trace(*arguments).lower(lowering_platforms=("cpu",)).as_text()
+
+
+def backends_have_started() -> bool:
+    return xla_bridge.backends_are_initialized()
+
+
+def is_tracing() -> bool:
+    return not core.trace_state_clean()
+
+
+def weakly_typed(array: jax.Array) -> jax.Array:
+    return lax_lib._convert_element_type(array, array.dtype, weak_type=True)
 
 
 def sharding_text(sharding: Any, rank: int) -> str:

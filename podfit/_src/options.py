@@ -1,5 +1,6 @@
 """Compiler options and flags: where each comes from, and which one wins."""
 
+import os
 import re
 import shlex
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from podfit._src.errors import PodfitError
 from podfit._src.files import read_input
 
 FLAG_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
+JIT = "jax.jit"  # the source of a program's own options
 
 # Whatever else the user's flags ask of a dump, we need this module, as text and with its source lines.
 _DUMP_OPTIONS: dict[str, bool | int | str] = {
@@ -33,7 +35,7 @@ Options = dict[str, Choice]
 
 
 def parse_flags(text: str, source: str) -> Options:
-    """Read `--name=value --switch`. Values stay text, which XLA converts, but for booleans."""
+    """Read `--name=value --switch`. Values stay text until their types are known."""
     try:
         words = shlex.split(text)
     except ValueError as error:
@@ -42,21 +44,31 @@ def parse_flags(text: str, source: str) -> Options:
     for word in words:
         if not (flag := re.fullmatch(r"--([\w.-]+)(?:=(.*))?", word, re.DOTALL)):
             raise PodfitError(f"{source}: {word!r} is not a flag. Write --name=value.")
-        options[flag[1]] = choice("true" if flag[2] is None else flag[2], source)
+        options[flag[1]] = Choice(True if flag[2] is None else flag[2], source)
     return options
 
 
-def choice(value: OptionValue, source: str) -> Choice:
-    # As a per-compile option XLA refuses the "true" that it takes as a flag.
-    if isinstance(value, str) and value.lower() in ("true", "false"):
-        value = value.lower() == "true"
-    return Choice(value, source)
+def named(values: Mapping[str, Any], source: str) -> Options:
+    if not isinstance(values, Mapping):
+        raise PodfitError(f"{source} must map names to values, and is a {type(values).__name__}.")
+    plain = {str(name): os.fspath(it) if isinstance(it, os.PathLike) else it for name, it in values.items()}
+    if wrong := [name for name, value in plain.items() if not isinstance(value, bool | int | float | str)]:
+        raise PodfitError(f"{source}: {', '.join(wrong)} must be a boolean, a number or a string.")
+    return {
+        name.strip().removeprefix("--"): Choice(str(value) if isinstance(value, str) else value, source)
+        for name, value in plain.items()
+    }
 
 
-def from_environment(environment: Mapping[str, str], platform: str) -> Options:
+def as_text(value: OptionValue) -> str:
+    """As a command line has it."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def from_environment(environment: Mapping[str, str], compiler: str) -> Options:
     """The flags that the compiler will read from the environment by itself."""
     options: Options = {}
-    for variable in FLAG_VARIABLES if platform == "tpu" else FLAG_VARIABLES[:1]:
+    for variable in {"tpu": FLAG_VARIABLES, "iree": ()}.get(compiler, FLAG_VARIABLES[:1]):
         text = environment.get(variable, "").strip()
         if variable == "XLA_FLAGS" and text and not text.startswith("-"):  # XLA takes this for a file of flags
             try:
@@ -69,6 +81,12 @@ def from_environment(environment: Mapping[str, str], platform: str) -> Options:
 
 def dump_options(folder: Path) -> dict[str, Any]:
     return {**_DUMP_OPTIONS, "xla_dump_to": str(folder)}
+
+
+def asks_for_output(options: Options) -> bool:
+    """Whether the compiler is to write or print something, which a cached answer would not."""
+    of_iree = re.compile(r"iree-.*(dump|print|listing|output|export|keep-linker)")
+    return bool(dump_folder(options)) or any(map(of_iree.match, options))
 
 
 def dump_folder(options: Options) -> str | None:

@@ -158,6 +158,16 @@ class Option(_Record):
         return {name: cls(value=value, source=source) for name, (value, source) in options.items()}
 
 
+class Partition(_Record):
+    """As XLA's partitioner received them. They follow from the program."""
+
+    num_partitions: int = 1
+    num_replicas: int = 1
+    use_spmd_partitioning: bool = False
+    allow_spmd_sharding_propagation_to_output: list[bool] = Field(default_factory=list)
+    """For each result, whether the compiler chooses its sharding."""
+
+
 class Report(_Record):
     """The answer to "will this step fit on that target, and why?"."""
 
@@ -194,6 +204,10 @@ class Report(_Record):
     maxtext_command: str | None = None
     """For a built-in model, the command that checks MaxText's own program."""
     options: dict[str, Option] = Field(default_factory=dict)
+    unchecked_options: list[str] = Field(default_factory=list)
+    """Those of `options` whose compiler is not installed."""
+    partition: Partition | None = None
+    """Null if nothing reached a compiler."""
     versions: dict[str, str] = Field(default_factory=dict)
     cached: bool = False
 

@@ -10,6 +10,7 @@ _COMPILERS = {
     "gpu": ("jax-cuda13-plugin", "jax-cuda13-pjrt", "jax-cuda12-plugin", "jax-cuda12-pjrt", "nvidia-cuda-nvcc"),
     "tpu": ("libtpu", "libtpu-nightly"),
     "cpu": (),
+    "iree": ("iree-base-compiler", "iree-base-runtime"),
 }
 
 
@@ -36,6 +37,8 @@ def missing_compiler(platform: str) -> str | None:
     install = f"Install it, on Linux, with: pip install 'podfit[{platform}]'"
     if platform == "tpu" and not found.keys() & set(_COMPILERS["tpu"]):
         return f"libtpu, the TPU compiler, is not installed. {install}"
+    if platform == "iree" and "iree-base-compiler" not in found:
+        return "IREE's compiler is not installed. Install it with: pip install 'podfit[iree]'"
     if platform == "gpu":
         plugins = [version for name, version in found.items() if name.endswith("-plugin")]
         if found.get("jaxlib") not in plugins:

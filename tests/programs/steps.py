@@ -161,6 +161,17 @@ def own_options(devices, **options):
     return jax.jit(lambda x: x + 1, compiler_options=options).trace(array(devices, (1024,), "x"))
 
 
+def gradients(devices):
+    """Data parallelism, with one all-reduce for each of three weights."""
+
+    def step(weights, x):
+        return jax.grad(lambda weights: sum(jnp.tanh(x @ w).sum() for w in weights))(weights)
+
+    weights = [array(devices, (256, width)) for width in (128, 256, 384)]
+    jitted = jax.jit(step, out_shardings=[weights[0].sharding, None, None])
+    return jitted.trace(weights, array(devices, (1024, 256), "x"))
+
+
 def echo(devices, **keywords):
     print("keywords", keywords, "argv", sys.argv[1:])
     return double(devices)

@@ -4,6 +4,8 @@ import re
 from typing import NamedTuple
 
 from podfit._src.analysis import origins
+from podfit._src.flags import checking
+from podfit._src.options import Options
 
 _SIZE = r"(\d+(?:\.\d+)?)([KMGT]?)B?"
 _EXHAUSTED = (
@@ -45,7 +47,7 @@ def exhausted(message: str) -> Exhausted | None:
     return None
 
 
-def refused_flags(text: str) -> list[str]:
+def refused_flags(text: str, compiler: str, options: Options) -> list[str]:
     """One message for each flag or option that the compiler would not take."""
     names = [
         word.lstrip("-").partition("=")[0]
@@ -53,7 +55,7 @@ def refused_flags(text: str) -> list[str]:
         for words in re.findall(pattern, text)
         for word in words.split()
     ]
-    faults = [f"This XLA has no flag or option {name}. It is misspelt or was dropped: remove it." for name in names]
+    faults = [checking.unknown(name, compiler, options[name].source if name in options else "") for name in names]
     wrong = next((found for pattern in _BAD_VALUES if (found := re.findall(pattern, text))), [])
     return list(dict.fromkeys(faults or [f"XLA refuses a flag's value: {line}" for line in wrong]))
 

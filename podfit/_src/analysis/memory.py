@@ -8,6 +8,7 @@ from podfit._src.analysis import origins, peak, roles, shapes
 from podfit._src.analysis.assignment import Allocation, Value
 from podfit._src.analysis.dump import Dump
 from podfit._src.analysis.hlo import Instruction
+from podfit._src.analysis.streams import Footprint
 from podfit._src.program import Argument, Step
 from podfit._src.report import Buffer
 
@@ -51,6 +52,18 @@ def from_arguments(step: Step) -> list[Held]:
         for argument in step.arguments
         if not argument.on_host
     ]
+    return sorted(held, key=lambda buffer: -buffer.bytes)
+
+
+def from_footprint(step: Step, footprint: Footprint) -> list[Held]:
+    """IREE packs a call's arrays into a few allocations, and names none."""
+    parts = (
+        ("the results", footprint.result_bytes, roles.OUTPUTS),
+        ("IREE's other allocations", footprint.allocated_bytes - footprint.result_bytes, roles.TEMPORARIES),
+        ("a loop's values from the trip before", footprint.carried_bytes, roles.TEMPORARIES),
+        ("constants", footprint.constant_bytes, roles.CONSTANTS),
+    )
+    held = [*from_arguments(step), *(Held(name, None, size, role) for name, size, role in parts if size)]
     return sorted(held, key=lambda buffer: -buffer.bytes)
 
 

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from podfit._src.flags.known import guess
 from podfit._src.report import Memory, Report
 from podfit._src.sizes import format_bytes
 
@@ -14,6 +15,7 @@ class Row(NamedTuple):
     before: int
     after: int
     detail: str = ""
+    counts: tuple[int, int] | None = None  # of collectives, in a step
 
     @property
     def growth(self) -> int:
@@ -27,7 +29,7 @@ class Difference:
     total: Row
     roles: list[Row]
     buffers: list[Row]  # those that grew
-    collectives: list[Row]  # kinds and axes whose bytes differ
+    collectives: list[Row]  # kinds and axes whose bytes or counts differ
     seconds: tuple[float, float] | None
     new_findings: list[str]
     warnings: list[str]
@@ -45,16 +47,23 @@ def between(before: Report, after: Report) -> Difference:
         Row("total", before.memory.total_bytes, after.memory.total_bytes),
         _rows(((role, "", size) for role, size in memory.by_role.items()) for memory in memories),
         _grown(*memories),
-        _rows(map(_of_collectives, sides)) if comparable else [],
+        _of_collectives(before, after) if comparable else [],
         (one, other) if one and other else None,
         [f"{finding.code}: {finding.message}" for finding in after.findings if finding.code not in known],
         _warnings(before, after),
     )
 
 
-def _of_collectives(report: Report) -> Iterable[tuple[str, str, int]]:
-    for row in report.collectives:
-        yield row.kind, f"{'×'.join(row.axes) or f'{row.devices} devices'}, {row.link.upper()}", row.bytes
+def _of_collectives(*sides: Report) -> list[Row]:
+    """Combining collectives changes their count, and not their bytes."""
+    sizes, counts = (collections.defaultdict[tuple[str, str], list[int]](lambda: [0, 0]) for _ in range(2))
+    for side, report in enumerate(sides):
+        for it in report.collectives:
+            key = it.kind, f"{'×'.join(it.axes) or f'{it.devices} devices'}, {it.link.upper()}"
+            sizes[key][side] += it.bytes
+            counts[key][side] += it.count
+    rows = (Row(key[0], sizes[key][0], sizes[key][1], key[1], (counts[key][0], counts[key][1])) for key in sizes)
+    return sorted((row for row in rows if row.growth or len(set(row.counts or ())) > 1), key=lambda row: -row.growth)
 
 
 def _rows(sides: Iterable[Iterable[tuple[str, str, int]]]) -> list[Row]:
@@ -85,7 +94,7 @@ def _warnings(before: Report, after: Report) -> list[str]:
 
     sides = (before, after)
     compilers = differing(*({name: it for name, it in side.versions.items() if name != "podfit"} for side in sides))
-    options = differing(*({name: option.value for name, option in side.options.items()} for side in sides))
+    options = differing(*({name: guess(option.value) for name, option in side.options.items()} for side in sides))
     hosted = [side.memory.host_bytes if side.memory else 0 for side in sides]
     warnings = {
         f"The compilers differ, which alone can change memory by a tenth: {compilers}.": compilers,

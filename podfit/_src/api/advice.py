@@ -40,7 +40,10 @@ def next_steps(request: Request, report: Report) -> list[str]:
                 f"XLA_PYTHON_CLIENT_MEM_FRACTION={_RECIPE_FRACTION}, here and in the real run, "
                 f"raises the limit to {format_bytes(raised)}."
             )
-    levers = _program_levers(memory) if isinstance(source, Program) else _model_levers(source, memory)
+    if isinstance(source, Program):
+        levers = _program_levers(memory, donates=not request.target.iree)
+    else:
+        levers = _model_levers(source, memory)
     for size, step in sorted(levers, key=lambda lever: -lever[0]):
         if size >= _WORTH_NAMING * memory.total_bytes:
             steps.append(step.replace("{}", format_bytes(size)))
@@ -74,7 +77,7 @@ def _score_bytes(memory: Memory) -> int:
     return total
 
 
-def _program_levers(memory: Memory) -> Iterator[Lever]:
+def _program_levers(memory: Memory, *, donates: bool) -> Iterator[Lever]:
     activations, scores = _bytes(memory, *_ACTIVATIONS, roles.INPUTS), _score_bytes(memory)
     yield scores, "{} look like attention scores. A flash kernel, such as cuDNN's or splash, stores none."
     other = "Other activations" if scores else "Activations"
@@ -84,7 +87,8 @@ def _program_levers(memory: Memory) -> Iterator[Lever]:
         "{} are saved for the backward pass. Put jax.checkpoint around each layer.",
     )
     yield _bytes(memory, *roles.STATE, roles.GRADIENTS), "State and gradients take {}. Shard them over more devices."
-    yield _bytes(memory, roles.OUTPUTS), "Results take {}. Donate the arguments that they replace, or return less."
+    donate = "Donate the arguments that they replace, or return less." if donates else "Return less."
+    yield _bytes(memory, roles.OUTPUTS), f"Results take {{}}. {donate}"
 
 
 def _model_levers(plan: Plan, memory: Memory) -> Iterator[Lever]:
@@ -122,5 +126,5 @@ def _model_levers(plan: Plan, memory: Memory) -> Iterator[Lever]:
         yield state, "State and gradients take {}. With twice the devices under FSDP that halves."
     if plan.mesh.sizes["data"] > 1 and not settings.shard_optimizer_over_data:
         yield _bytes(memory, roles.OPTIMIZER_STATE), "shard_optimizer_over_data=true splits {} over the data axis too."
-    if not settings.optimizer_memory_host_offload:
+    if not settings.optimizer_memory_host_offload and plan.platform != "cpu":
         yield _bytes(memory, roles.OPTIMIZER_STATE), "optimizer_memory_host_offload=true moves {} to the host."

@@ -36,6 +36,10 @@ class Observer:
     def log(self, text: str) -> None:
         pass
 
+    def printed(self, text: str) -> None:
+        """What an option has asked IREE to show."""
+        sys.stderr.write(text)
+
 
 @dataclasses.dataclass(frozen=True)
 class Manner:
@@ -96,14 +100,15 @@ def _compile(
         finally:
             worker.stop()
             manner.observer.log(worker.log())
+        manner.observer.printed(watch.printed)
         manner.observer.notices(watch.hand_over_dumps())
     if key:
         cache.store(key, report)
-    return report, [watch.saved[index] for index in sorted(watch.saved)]
+    return report, watch.saved
 
 
 def _key(request: Request, manner: Manner, options: Options, lowered: protocol.Lowered | None = None) -> str | None:
-    wants_dump = options_lib.dump_folder(options) or request.settings.dump_hlo or request.settings.dump_jaxpr
+    wants_dump = options_lib.asks_for_output(options) or request.settings.dump_hlo or request.settings.dump_jaxpr
     if not manner.use_cache or wants_dump:  # a cached answer would write no dump
         return None
     source = request.source.label if isinstance(request.source, Program) else request.source

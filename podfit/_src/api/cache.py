@@ -39,7 +39,7 @@ def key(target: Target, options: Options, *parts: object) -> str | None:
         files,
         parts,
         sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES)),
-        versions.compiler_versions(target.platform),
+        versions.compiler_versions(target.compiler),
         (versions.installed("optax"), versions.installed("qwix")),
         (sys.version, platform.machine()),
         source_hash(with_paths=True),  # reports hold these paths

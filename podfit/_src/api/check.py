@@ -7,6 +7,7 @@ from typing import Any
 
 from podfit._src.api import answer, request
 from podfit._src.errors import PodfitError
+from podfit._src.options import named
 from podfit._src.program import Program
 from podfit._src.report import Report
 from podfit._src.settings.sources import Given
@@ -27,7 +28,7 @@ def check(
         `"FILE.py:NAME"` or `"package.module:name"`; or a built-in model's name or `config.json`.
       target: A name from `podfit targets`, such as `"h100-16"`.
       settings: A model's settings, or the function's keyword arguments.
-      options: XLA options for this compile.
+      options: Compiler options for this compile. `podfit options` lists them.
       early: Stop once buffers are assigned. The answer then speaks for device memory only.
 
     Raises:
@@ -42,5 +43,5 @@ def check(
         source = Program.from_text(os.fspath(program))
     else:
         source, values["model_name"] = None, os.fspath(program)
-    prepared = request.prepare(Given(command=values), source, request.named_options(options or {}, "options"))
+    prepared = request.prepare(Given(command=values), source, named(options or {}, "options"))
     return answer.answer(prepared, answer.Manner(early=early))

@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from podfit._src.api import answer, child, gate
+from podfit._src.api import answer, child, exporting, gate
 from podfit._src.api.request import Request
 from podfit._src.artifact import container
-from podfit._src.artifact.manifest import Manifest, SavedModel
-from podfit._src.files import write_output
+from podfit._src.artifact.manifest import FORMAT_VERSION, XLA_FORMAT_VERSION, Manifest, SavedModel
+from podfit._src.files import write_output, write_outputs
 from podfit._src.program import Program
 from podfit._src.report import Report
 from podfit._src.settings import identity
@@ -22,6 +22,7 @@ class Compilation(NamedTuple):
     manifest: Manifest | None = None  # None if nothing was written
     file_bytes: int = 0
     verification: protocol.Verified | None = None
+    modules: tuple[str, ...] = ()
 
     @property
     def status(self) -> int:
@@ -35,6 +36,7 @@ class Compilation(NamedTuple):
             "bytes": self.file_bytes,
             "autotuned": self.manifest.autotuned,
             "verified": self.verification and ("ran" if self.verification.ran else "opened"),
+            **({"vmfb": self.modules} if self.modules else {}),
             "steps": [
                 step.model_dump(include={"name", "fingerprint", "cost_analysis", "memory_analysis"})
                 for step in self.manifest.steps
@@ -43,7 +45,10 @@ class Compilation(NamedTuple):
         return self.report.model_dump(mode="json") | {"artifact": artifact}
 
 
-def compile_to(request: Request, destination: str, manner: answer.Manner, *, verify: bool) -> Compilation:
+def compile_to(
+    request: Request, destination: str, manner: answer.Manner, *, verify: bool, modules_to: str | None = None
+) -> Compilation:
+    """`modules_to` is a folder for IREE's own files."""
     report, saved = answer.compile_and_keep(request, manner)
     if report.verdict not in ("fits", "compiled"):
         return Compilation(report)
@@ -54,7 +59,10 @@ def compile_to(request: Request, destination: str, manner: answer.Manner, *, ver
         failed = {"verdict": "no_answer", "reason": f"--verify failed, so nothing was written. {verification.failure}"}
         return Compilation(report.model_copy(update=failed), verification=verification)
     write_output(destination, content)
-    return Compilation(report, manifest, len(content), verification)
+    paths = exporting.paths(modules_to, [step.step.name for step in saved], "vmfb") if modules_to else []
+    if paths:
+        write_outputs({path: step.blobs[0] for path, step in zip(paths, saved, strict=True)})
+    return Compilation(report, manifest, len(content), verification, tuple(paths))
 
 
 def _manifest(request: Request, report: Report, saved: list[protocol.Saved]) -> Manifest:
@@ -66,6 +74,7 @@ def _manifest(request: Request, report: Report, saved: list[protocol.Saved]) -> 
         settings = identity.saved_settings(source)
         model = SavedModel(traits=dataclasses.asdict(source.model.traits), identity=identity.of(source))
     return Manifest(
+        format_version=FORMAT_VERSION if request.target.iree else XLA_FORMAT_VERSION,
         target=report.target,
         machine=saved[0].machine,
         settings=settings,

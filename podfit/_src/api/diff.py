@@ -7,7 +7,9 @@ from pydantic import ValidationError
 
 from podfit._src.analysis import report_diff, sharding_diff
 from podfit._src.analysis.sharding_diff import Change, Difference
+from podfit._src.api import answer
 from podfit._src.api.gate import Margin
+from podfit._src.api.request import Request
 from podfit._src.api.shardings import array_json
 from podfit._src.artifact import container, sharding_dump
 from podfit._src.errors import NoAnswer, PodfitError
@@ -83,20 +85,34 @@ class OfReports:
             "before_seconds": found.seconds and found.seconds[0],
             "after_seconds": found.seconds and found.seconds[1],
             "new_findings": found.new_findings,
-            **{
-                name: [dict(zip(("name", "before_bytes", "after_bytes", "detail"), row, strict=True)) for row in rows]
-                for name, rows in tables.items()
-            },
+            **{name: list(map(_row_json, rows)) for name, rows in tables.items()},
         }
+
+
+def _row_json(row: report_diff.Row) -> dict[str, Any]:
+    counts = {"before_count": row.counts[0], "after_count": row.counts[1]} if row.counts else {}
+    return {"name": row.name, "before_bytes": row.before, "after_bytes": row.after, "detail": row.detail, **counts}
+
+
+def of_options(without: Request, with_them: Request, manner: answer.Manner, tolerance: Margin | None) -> OfReports:
+    """One step, compiled twice."""
+    reports = {
+        label: answer.answer(it, manner) for label, it in (("Without -O, it", without), ("With -O, it", with_them))
+    }
+    return _of_reports(list(reports.items()), tolerance)
+
+
+def _of_reports(sides: list[tuple[str, Report]], tolerance: Margin | None) -> OfReports:
+    for label, report in sides:
+        if report.memory is None or report.verdict == "no_answer":
+            raise NoAnswer(f"{label} has no verdict to compare. {report.reason or ''}".strip())
+    return OfReports(report_diff.between(sides[0][1], sides[1][1]), tolerance or DEFAULT_TOLERANCE)
 
 
 def compare(before: str, after: str, tolerance: Margin | None) -> OfReports | OfShardings:
     one, other = _report(before), _report(after)
     if one and other:
-        for place, report in ((before, one), (after, other)):
-            if report.memory is None or report.verdict == "no_answer":
-                raise NoAnswer(f"{place} has no verdict to compare. {report.reason or ''}".strip())
-        return OfReports(report_diff.between(one, other), tolerance or DEFAULT_TOLERANCE)
+        return _of_reports([(before, one), (after, other)], tolerance)
     if one or other:
         sharding_dump.read(after if one else before)  # if it is no dump either, this says why
         raise PodfitError(f"{before if one else after} is a report, and the other a sharding dump. Give two of a kind.")

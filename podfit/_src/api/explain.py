@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from podfit._src.analysis import dump, exhaustion, findings, memory, modules, roles
+from podfit._src.analysis import dump, exhaustion, findings, memory, modules, partition, roles
 from podfit._src.analysis.modules import Dumped
 from podfit._src.api import dumped_target, labels, verdict
 from podfit._src.api.request import Request
@@ -59,6 +59,8 @@ def question(
     with faults.gathering():
         if target is not None:
             described = names.resolve(target, settings.compile_topology_num_slices)
+            if described.iree:
+                raise PodfitError(f"-t {described.name}: explain reads XLA's dumps. For IREE, use `podfit check`.")
             limits.device_limit(described, os.environ, settings.memory_limit)
     faults.raise_any()
     label = keys.without_secrets(command) if command else paths[0]
@@ -123,6 +125,7 @@ def read_module(question: Question, module: Dumped, *, among: list[Dumped], log:
     elif totals:
         evidence.add_totals(evidence.outcomes[0], *totals)
         remarks.append("Only the memory report is here. Roles, sources and time need the dump's other files.")
+    evidence.outcomes[0].partition = partition.beside(module.stem)
     report = evidence.report()
     if report.verdict == "compiled" and platform != "cpu":
         remarks.append("The dump does not say which device it is for. -t gives a limit, and an estimate of time.")

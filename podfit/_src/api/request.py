@@ -8,6 +8,7 @@ from typing import Any
 from podfit._src import options as options_lib
 from podfit._src.api import child
 from podfit._src.errors import Faults, PodfitError
+from podfit._src.flags import checking
 from podfit._src.options import Options
 from podfit._src.program import Program
 from podfit._src.settings import plan as plan_lib
@@ -51,13 +52,17 @@ def prepare(
         settings, target = model.settings, _target(model.settings, model.faulty, faults)
         source = plan_for(model, target, faults, notices) if target else None
 
-    flags, options = flags_and_options(settings, options, target.platform if target else "", faults)
+    flags, options = flags_and_options(settings, options, target, faults)
     with faults.gathering():
         if target:
             limits.device_limit(target, os.environ, settings.memory_limit)
     faults.raise_any()
     assert source and target
     return Request(source, target, settings, options, flags, notices)
+
+
+def named_options(values: Mapping[str, Any], source: str) -> Options:
+    return options_lib.named(values, source)
 
 
 def plan_for(model: resolve.ModelSettings, target: Target, faults: Faults, notices: list[str]) -> Plan | None:
@@ -67,23 +72,20 @@ def plan_for(model: resolve.ModelSettings, target: Target, faults: Faults, notic
 
 
 def flags_and_options(
-    settings: CompileSettings, given: Options, platform: str, faults: Faults
+    settings: CompileSettings, given: Options, target: Target | None, faults: Faults
 ) -> tuple[Options, Options]:
-    """The environment's flags, and the options for this compile."""
+    """The environment's flags, and the options for this compile. With a target, they are checked and typed."""
     flags: Options = {}
     options: Options = {}
     with faults.gathering():
-        flags = options_lib.from_environment(os.environ, platform)
+        flags = options_lib.from_environment(os.environ, target.compiler if target else "")
     for key in ("compile_xla_flags", *["dump_hlo_xla_flags"] * settings.dump_hlo):
         with faults.gathering():
             options |= options_lib.parse_flags(getattr(settings, key), key)
-    return flags, options | named_options(settings.compiler_options, "compiler_options") | given
-
-
-def named_options(values: Mapping[str, Any], source: str) -> Options:
-    if wrong := [name for name, value in values.items() if not isinstance(value, bool | int | float | str)]:
-        raise PodfitError(f"{source}: {', '.join(wrong)} must be a boolean, a number or a string.")
-    return {name.strip().removeprefix("--"): options_lib.choice(value, source) for name, value in values.items()}
+    options |= options_lib.named(settings.compiler_options, "compiler_options") | given
+    if target is None:
+        return flags, options
+    return checking.typed(flags, target, faults), checking.typed(options, target, faults)
 
 
 def _target(settings: CompileSettings, faulty: set[str], faults: Faults) -> Target | None:
@@ -96,11 +98,11 @@ def _target(settings: CompileSettings, faulty: set[str], faults: Faults) -> Targ
             return None if "compile_topology_num_slices" in faulty else target
         if slices > 1:
             raise PodfitError(f"compile_topology_num_slices={slices}: `local` is what is attached. Leave it out.")
-        return _attached()
+        return attached()
     return None
 
 
-def _attached() -> Target:
+def attached() -> Target:
     with child.spawn(protocol.DescribeAttached()) as worker:
         try:
             event = worker.next_event(_ATTACH_SECONDS)

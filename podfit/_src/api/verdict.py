@@ -6,17 +6,24 @@ from typing import Any, Literal
 from podfit._src import versions
 from podfit._src.analysis import failures, findings, memory, peak, roles, sorts
 from podfit._src.analysis.dump import Dump
+from podfit._src.analysis.streams import Footprint
 from podfit._src.api import advice, maxtext, outlook
 from podfit._src.api.outlook import Outlook
 from podfit._src.api.request import Request
+from podfit._src.flags import checking
+from podfit._src.options import Options
 from podfit._src.program import Program, Remark, Step
-from podfit._src.report import Finding, Memory, ModelInfo, Option, Report, Stage, TargetInfo, Verdict
+from podfit._src.report import Finding, Memory, ModelInfo, Option, Partition, Report, Stage, TargetInfo, Verdict
 from podfit._src.settings import weights
 from podfit._src.sizes import format_bytes
 from podfit._src.targets import limits
 from podfit._src.worker.protocol import Lowered
 
 ENDED_EARLY = "The compile was ended early, so this speaks for device memory only."
+_IREE_ADDS_UP = (
+    "IREE's statistics add up all of a call's allocations, so the peak can be lower. It reuses no donated argument. "
+    "Not counted: the caller's own copies of the arguments and results."
+)
 _AGREEMENT = 1.001  # between the dump's total and the executable's
 
 
@@ -28,6 +35,7 @@ class Outcome:
     memory: Memory | None = None
     findings: list[Finding] = dataclasses.field(default_factory=list)
     outlook: Outlook | None = None
+    partition: Partition | None = None
     uncounted_bytes: int = 0
     compiled: bool = False
     executable_bytes: int | None = None
@@ -70,6 +78,10 @@ class Evidence:
             outcome.outlook = outlook.of(self.request, outcome.step, dump, log)
         if self.request.target.card:
             outcome.uncounted_bytes = sorts.uncounted_bytes(dump.module)
+
+    def add_footprint(self, outcome: Outcome, footprint: Footprint) -> None:
+        held = memory.from_footprint(outcome.step, footprint)
+        self._add(outcome, held, sum(buffer.bytes for buffer in held), 0, "compiler")
 
     def add_totals(self, outcome: Outcome, device_bytes: int, host_bytes: int) -> None:
         self._add(outcome, [], device_bytes, host_bytes, "compiler", by_role={roles.UNATTRIBUTED: device_bytes})
@@ -130,7 +142,8 @@ class Evidence:
             memory=worst.memory and worst.memory.model_copy(update={"executable_bytes": counted}),
             findings=self._findings(worst),
             notes=self._notes(worst, stage, verdict),
-            options=Option.of(options),
+            partition=costed.partition,
+            **_of_options(options, self.request),
             **(costed.outlook or Outlook()).fields,
         )
         return report.model_copy(update={"advice": advice.next_steps(self.request, report)})
@@ -196,7 +209,9 @@ class Evidence:
             notes.append("Lowered, not compiled: only the arguments are counted, so the step needs more.")
         elif stage == "buffer_assignment" and verdict in ("fits", "compiled"):
             notes.append(ENDED_EARLY)
-        if card and self.limit.bytes:
+        if self.request.target.iree:
+            notes += [_IREE_ADDS_UP] * (stage != "arguments")
+        elif card and self.limit.bytes:
             rest = format_bytes(card.memory_bytes - self.limit.bytes)
             notes.append(
                 f"Not counted: NCCL's buffers and the CUDA context, which must fit in the card's other {rest}."
@@ -216,8 +231,12 @@ class Evidence:
 
 def unanswered(request: Request, reason: str) -> Report:
     """For a worker that did not get as far as lowering."""
-    options = Option.of(request.flags | request.options)
-    return report_for(request, verdict="no_answer", reason=gist(reason), options=options)
+    options = _of_options(request.flags | request.options, request)
+    return report_for(request, verdict="no_answer", reason=gist(reason), **options)
+
+
+def _of_options(options: Options, request: Request) -> dict[str, Any]:
+    return {"options": Option.of(options), "unchecked_options": checking.unchecked(options, request.target)}
 
 
 def report_for(request: Request, **fields: Any) -> Report:
@@ -238,10 +257,10 @@ def report_for(request: Request, **fields: Any) -> Report:
         name=target.name,
         devices=target.devices,
         slices=target.slices,
-        platform=target.platform,
+        platform=target.compiler,
         device_kind=target.device_kind,
     )
-    return Report(target=described, versions=versions.compiler_versions(target.platform), **fields)
+    return Report(target=described, versions=versions.compiler_versions(target.compiler), **fields)
 
 
 def gist(message: str) -> str:

@@ -1,5 +1,6 @@
 """Follows one worker: its events, and its dumps as they appear."""
 
+import dataclasses
 import threading
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from podfit._src.api.child import Child
 from podfit._src.api.request import Request
 from podfit._src.errors import PodfitError
 from podfit._src.files import write_output
-from podfit._src.report import Report
+from podfit._src.report import Partition, Report
 from podfit._src.worker import protocol
 
 _POLL_SECONDS = 0.02
@@ -33,12 +34,22 @@ class Watch:
     ) -> None:
         self._request, self._child, self._progress, self._cancelled = request, child, progress, cancelled
         self._timeout_seconds, self._deadline = timeout_seconds, time.monotonic() + timeout_seconds
-        self.saved: dict[int, protocol.Saved] = {}
+        self._saved: dict[int, protocol.Saved] = {}
+        self.printed = ""
         self._stage = "starting"
         self._evidence: verdict.Evidence | None = None
         self._ended_by: str | None = None
         self._sizes_seen: dict[int, tuple[int, ...]] = {}
         self._sizes_tried: dict[int, tuple[int, ...]] = {}
+
+    @property
+    def saved(self) -> list[protocol.Saved]:
+        """Each executable, with the partition settings that its compile received."""
+        outcomes = self._evidence.outcomes if self._evidence else []
+        return [
+            dataclasses.replace(it, step=it.step.model_copy(update={"partition": outcomes[index].partition}))
+            for index, it in sorted(self._saved.items())
+        ]
 
     def until_lowered(self) -> protocol.Lowered | None:
         self._wait(lambda: self._evidence is not None)
@@ -47,7 +58,7 @@ class Watch:
     def until_buffers_are_assigned(self) -> Report:
         """Says "fits" on the strength of the buffer assignment alone."""
         target = self._request.target
-        missing = None if target.attached else versions.missing_compiler(target.platform)
+        missing = None if target.attached else versions.missing_compiler(target.compiler)
         if self._evidence is None:
             return verdict.unanswered(self._request, f"{missing or ''} {self._ended_by}")
         outcomes = self._evidence.outcomes
@@ -104,7 +115,7 @@ class Watch:
             return self._child.next_event(_POLL_SECONDS)
         except EOFError:
             obituary = self._child.obituary()
-            _refuse_flags(self._child.log())  # XLA ends the process over a flag that it does not know
+            self._refuse_flags(self._child.log())  # XLA ends the process over a flag that it does not know
             raise _Over(obituary) from None
 
     def _take(self, event: protocol.Event | None) -> None:
@@ -115,22 +126,27 @@ class Watch:
                 self._evidence = verdict.Evidence(self._request, event)
             case protocol.Refused(faults):
                 raise PodfitError(*faults)
-            case protocol.Compiled(index, executable_bytes, recompiles, saved) if self._evidence:
+            case protocol.Partitioned(index, settings) if self._evidence:
+                self._evidence.outcomes[index].partition = Partition(**settings)
+            case protocol.Scheduled(index, footprint) if self._evidence:
+                self._evidence.add_footprint(self._evidence.outcomes[index], footprint)
+            case protocol.Compiled(index, executable_bytes, recompiles, saved, printed) if self._evidence:
+                self.printed += printed
                 outcome = self._evidence.outcomes[index]
                 outcome.compiled, outcome.executable_bytes, outcome.recompiles = True, executable_bytes, recompiles
                 if saved:
-                    self.saved[index] = saved
+                    self._saved[index] = saved
             case protocol.Failed(message, index):
-                _refuse_flags(message)
+                self._refuse_flags(message)
                 if index is None or self._evidence is None:
                     raise _Over(message)
                 self._evidence.outcomes[index].failure = message
 
     def _read_dumps(self, *, last_chance: bool = False) -> None:
-        if self._evidence is None:
+        if self._evidence is None or self._request.target.iree:
             return
         for index, outcome in enumerate(self._evidence.outcomes):
-            if outcome.memory:
+            if outcome.memory or not (outcome.partition or outcome.compiled or outcome.failure or last_chance):
                 continue
             written = outcome.compiled or outcome.failure is not None
             stem = dump.find(protocol.dump_folder(self._child.folder, index))
@@ -155,7 +171,8 @@ class Watch:
         self._sizes_tried[index] = sizes
         return True
 
-
-def _refuse_flags(text: str) -> None:
-    if faults := failures.refused_flags(text):
-        raise PodfitError(*faults)
+    def _refuse_flags(self, text: str) -> None:
+        request = self._request
+        compiler = request.target.platform  # also under IREE, only XLA's messages are read here
+        if faults := failures.refused_flags(text, compiler, request.flags | request.options):
+            raise PodfitError(*faults)

@@ -41,7 +41,8 @@ def pack(manifest: Manifest, contents: Sequence[Sequence[bytes]]) -> bytes:
         steps.append(step.model_copy(update={"blobs": blobs}))
     text = json.dumps(manifest.model_copy(update={"steps": steps}).model_dump(mode="json")).encode()
     body = b"".join([b"manifest %d\n" % len(text), text, *(part for parts in contents for part in parts)])
-    return b"%s%d\nsha256 %s\n%s" % (MAGIC, FORMAT_VERSION, hashlib.sha256(body).hexdigest().encode(), body)
+    checksum = hashlib.sha256(body).hexdigest().encode()
+    return b"%s%d\nsha256 %s\n%s" % (MAGIC, manifest.format_version, checksum, body)
 
 
 def read(source: str) -> Artifact:

@@ -8,6 +8,7 @@ from typing import Any
 
 from podfit._src import versions
 from podfit._src.artifact.manifest import Machine
+from podfit._src.targets.target import Target
 
 # Instruction sets that a compiler may use. The rest of a CPU's flags say nothing about what code it runs.
 _INSTRUCTION_SETS = re.compile(
@@ -31,8 +32,27 @@ def describe(devices: Sequence[Any]) -> Machine:
     )
 
 
+def for_iree(target: Target, device_ids: list[int], *, with_features: bool) -> Machine:
+    """What a module from IREE needs. JAX only hands it arrays, so any version will do."""
+    assert target.iree
+    return Machine(
+        platform="iree",
+        device_kind=target.device_kind,
+        device_ids=device_ids,
+        versions={"iree-base-runtime": str(versions.installed("iree-base-compiler"))},
+        cpu=platform.machine() if target.iree.cpu == "host" else target.iree.cpu or "",
+        cpu_features=_cpu_features() if with_features else [],
+    )
+
+
 def differences(saved: Machine, here: Machine) -> list[str]:
     """One message for each field that stands in the way, with both values."""
+    if saved.platform == "iree":
+        if not saved.cpu:
+            return [f"platform: podfit runs IREE on CPUs only, and the artifact is for an {saved.device_kind}."]
+        # Its devices take turns on this CPU, so JAX may have more of them.
+        used = here.device_ids[: len(saved.device_ids)]
+        here = here.model_copy(update={"platform": "iree", "device_kind": saved.device_kind, "device_ids": used})
     pairs: dict[str, tuple[object, object]] = {"platform": (saved.platform, here.platform)}
     if saved.platform == here.platform == "gpu":  # one chip is sold under several names
         pairs["compute capability"] = (saved.compute_capability, here.compute_capability)
@@ -43,14 +63,14 @@ def differences(saved: Machine, here: Machine) -> list[str]:
         pairs["device ids"] = (sorted(saved.device_ids), sorted(here.device_ids))
     for name, version in saved.versions.items():
         pairs[name] = (version, versions.installed(name) or "none")
-    if saved.platform == "cpu":
+    if on_cpu := saved.platform in ("cpu", "iree"):
         pairs["CPU"] = (saved.cpu, here.cpu)
     found = [
         f"{field}: the artifact has {str(theirs)[:200]}, and this machine has {str(ours)[:200]}."
         for field, (theirs, ours) in pairs.items()
         if theirs != ours
     ]
-    if saved.platform == "cpu" and (lacking := sorted(set(saved.cpu_features) - set(here.cpu_features))):
+    if on_cpu and (lacking := sorted(set(saved.cpu_features) - set(here.cpu_features))):
         found.append(f"CPU features: the artifact may use {', '.join(lacking)}, which this machine lacks.")
     return found
 

@@ -4,9 +4,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from podfit._src.report import Option, Report, TargetInfo
+from podfit._src.report import Option, Partition, Report, TargetInfo
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that can be read, and that of IREE's modules
+XLA_FORMAT_VERSION = 1
 
 Key = int | str
 
@@ -91,6 +92,7 @@ class SavedStep(_Record):
     """Arrays that the program closes over, which newer JAX passes ahead of the arguments."""
     takes_one_tuple: bool = False
     options: dict[str, Option] = Field(default_factory=dict)
+    partition: Partition | None = None
     cost_analysis: dict[str, float] | None = None
     """The compiler's. It counts a loop's body once, and there is none for an absent GPU."""
     memory_analysis: dict[str, int] | None = None
@@ -120,7 +122,7 @@ class SavedModel(_Record):
 
 
 class Manifest(_Record):
-    format_version: int = FORMAT_VERSION
+    format_version: int = XLA_FORMAT_VERSION
     target: TargetInfo
     machine: Machine
     settings: dict[str, Any]

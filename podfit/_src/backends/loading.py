@@ -1,6 +1,6 @@
 """A saved step, ready to call on the attached devices."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -16,20 +16,23 @@ from podfit._src.errors import PodfitError
 from podfit._src.options import FLAG_VARIABLES
 from podfit._src.sizes import format_bytes
 
+Execute = Callable[[list[jax.Array]], list[list[jax.Array]]]  # gives each result's part on each device
+
 _MOST_FAULTS = 20
+_ON_CPUS = ("cpu", "iree")
 _WIDE_TYPES = ("float64", "int64", "uint64", "complex128")
 
 
 def obstacles(artifact: Artifact, step: SavedStep) -> list[str]:
     """Why the step cannot run here."""
     saved = artifact.manifest.machine
-    devices = jax.devices("cpu") if saved.platform == "cpu" else jax.devices()
+    devices = jax.devices("cpu") if saved.platform in _ON_CPUS else jax.devices()
     found = machine.differences(saved, machine.describe(devices))
     wide = [leaf for leaf in (*step.arguments, *step.constants, *step.results) if leaf.dtype in _WIDE_TYPES]
     if wide and not jax.config.values["jax_enable_x64"]:
         found.append(f"jax_enable_x64: the artifact needs True, for its {wide[0].dtype}, and this process has False.")
     needed = artifact.manifest.report.steps.get(step.name, 0)
-    if not found and saved.platform != "cpu":
+    if not found and saved.platform not in _ON_CPUS:
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
         if limit and needed > limit:
             found.append(f"memory: the step needs {format_bytes(needed)}, and JAX has {format_bytes(limit)} a device.")
@@ -46,7 +49,8 @@ class LoadedStep:
     def __init__(self, artifact: Artifact, step: SavedStep) -> None:
         if found := obstacles(artifact, step):
             raise PodfitError(*found, "Compile it again for this machine, or run it on one that matches.")
-        by_id = {device.id: device for device in jax.devices(artifact.manifest.machine.platform)}
+        platform = artifact.manifest.machine.platform
+        by_id = {device.id: device for device in jax.devices("cpu" if platform in _ON_CPUS else platform)}
         self._step, self._devices = step, [by_id[number] for number in step.device_order]
         self._arguments = {tuple(leaf.keys): (leaf, self._abstract(leaf)) for leaf in step.arguments}
         self._results = {tuple(leaf.keys): (leaf, self._abstract(leaf)) for leaf in step.results}
@@ -55,12 +59,7 @@ class LoadedStep:
         }
         self._structure_seen: Any = jax.tree.structure(None)  # the last call's, whose static fields were right
         executable, *constants = map(artifact.content, step.blobs)
-        options = {
-            name: option.value
-            for name, option in step.options.items()
-            if option.source not in FLAG_VARIABLES and not name.startswith("xla_dump")
-        }
-        self._executable = jax_private.deserialize(executable, self._devices, options, step.takes_one_tuple)
+        self._execute = (_of_iree if platform == "iree" else _of_xla)(executable, step, self._devices)
         self._constants = [self._constant(leaf, data) for leaf, data in zip(step.constants, constants, strict=True)]
 
     def __repr__(self) -> str:
@@ -73,7 +72,7 @@ class LoadedStep:
             more = [f"And {len(faults) - _MOST_FAULTS} more."] * (len(faults) > _MOST_FAULTS)
             raise PodfitError(*faults[:_MOST_FAULTS], *more)
         inputs = [_placed(given[keys], leaf, like) for keys, (leaf, like) in self._arguments.items() if leaf.sharding]
-        outputs = self._executable.execute_sharded([*self._constants, *inputs]).disassemble_into_single_device_arrays()
+        outputs = self._execute([*self._constants, *inputs])
         results = {
             keys: _assembled(leaf, like, shards)
             for (keys, (leaf, like)), shards in zip(self._results.items(), outputs, strict=True)
@@ -114,6 +113,24 @@ class LoadedStep:
                 yield f"{where}: compiled for a {now.type} with the static fields {then.start}, given {now.start}."
         else:
             self._structure_seen = structure
+
+
+def _of_xla(content: bytes, step: SavedStep, devices: list[Any]) -> Execute:
+    options = {
+        name: option.value
+        for name, option in step.options.items()
+        if option.source not in FLAG_VARIABLES and not name.startswith("xla_dump")
+    }
+    executable = jax_private.deserialize(content, devices, options, step.takes_one_tuple)
+    return lambda arrays: executable.execute_sharded(arrays).disassemble_into_single_device_arrays()
+
+
+def _of_iree(content: bytes, step: SavedStep, devices: list[Any]) -> Execute:
+    from podfit._src.backends.iree import runtime
+
+    module = runtime.Module(content)
+    dtypes = [np.uint32 if it.prng else bool if "float0" in it.dtype else np.dtype(it.dtype) for it in step.results]
+    return lambda arrays: module.run_on_shards(arrays, dtypes, devices)
 
 
 def _differences(value: Any, like: jax.ShapeDtypeStruct) -> Iterator[str]:

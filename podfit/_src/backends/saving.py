@@ -29,9 +29,15 @@ def refuse_what_would_fail(lowering: Lowering, *, lacks_gpu: bool) -> None:
         )
 
 
-def save(lowering: Lowering, compiled: jax.stages.Compiled) -> tuple[SavedStep, list[bytes]]:
+def of_xla(lowering: Lowering, compiled: jax.stages.Compiled) -> tuple[SavedStep, list[bytes]]:
+    step, blobs = save(lowering, jax_private.executable_parts(compiled))
+    analyses = {"cost_analysis": _cost(compiled), "memory_analysis": dict(_memory(compiled)) or None}
+    return step.model_copy(update=analyses), blobs
+
+
+def save(lowering: Lowering, parts: jax_private.ExecutableParts) -> tuple[SavedStep, list[bytes]]:
     lowered = lowering.lowered
-    signature, parts = jax_private.signature(lowered), jax_private.executable_parts(compiled)
+    signature = jax_private.signature(lowered)
     call = trees.arguments(*lowered.args_info)
     count = len(signature.constants)
     placed = dict(zip(signature.kept, parts.in_shardings, strict=True))
@@ -65,8 +71,6 @@ def save(lowering: Lowering, compiled: jax.stages.Compiled) -> tuple[SavedStep, 
         ],
         takes_one_tuple=signature.takes_one_tuple,
         options=Option.of(lowering.options),
-        cost_analysis=_cost(compiled),
-        memory_analysis=dict(_memory(compiled)) or None,
     )
     return step, [parts.serialize(), *(jax_private.host_copy(value).tobytes() for value in signature.constants)]
 

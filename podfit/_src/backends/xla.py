@@ -1,6 +1,7 @@
 """XLA as a back end: lowers a step for the target, with the options that are in force."""
 
 import dataclasses
+import enum
 import hashlib
 import os
 import re
@@ -13,12 +14,11 @@ from podfit._src import jax_private
 from podfit._src.backends import gpu, reuse, steps
 from podfit._src.backends.takeover import Takeover
 from podfit._src.errors import PodfitError
-from podfit._src.options import FLAG_VARIABLES, Choice, Options, OptionValue, from_environment
+from podfit._src.flags import checking
+from podfit._src.options import FLAG_VARIABLES, JIT, Choice, Options, OptionValue, from_environment
 from podfit._src.program import Step
 from podfit._src.targets.limits import FRACTION_VARIABLES
 from podfit._src.targets.target import Target
-
-_JIT = "jax.jit"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,11 +27,13 @@ class Lowering:
     lowered: jax.stages.Lowered
     options: Options  # all that are in force
     callback: str | None  # an operation that calls back into Python
+    left_to_jax: frozenset[str] = frozenset()  # options of `jax.jit` that are neither text nor a number
 
     @property
     def options_to_pass(self) -> dict[str, Any]:
-        """The compiler reads the flags, and JAX the options of `jax.jit`, by themselves."""
-        return {name: value for name, (value, source) in self.options.items() if source not in (*FLAG_VARIABLES, _JIT)}
+        """The compiler reads the environment's flags by itself."""
+        chosen = {name: value for name, (value, source) in self.options.items() if source not in FLAG_VARIABLES}
+        return jax_private.as_jax_takes({name: it for name, it in chosen.items() if name not in self.left_to_jax})
 
 
 class Backend(Takeover):
@@ -66,10 +68,16 @@ class Backend(Takeover):
         step = dataclasses.replace(
             step, fingerprint=hashlib.sha256(repr(everything).encode()).hexdigest(), remarks=remarks
         )
-        own = {option: Choice(_plain(value), _JIT) for option, value in signature.options.items()}
-        chosen = from_environment(self.environment, self.target.platform) | own | self._options
+        own = {option: it.name if isinstance(it, enum.Enum) else it for option, it in signature.options.items()}
+        plain = {option: Choice(it, JIT) for option, it in own.items() if isinstance(it, OptionValue)}
+        rest = {option: Choice(str(own[option]), JIT) for option in own.keys() - plain.keys() - self._options.keys()}
+        theirs = checking.require(from_environment(self.environment, self.target.compiler) | plain, self.target)
+        in_force = self._with_defaults(text, theirs | rest | self._options)
+        return Lowering(step, lowered, in_force, callback, frozenset(rest))
+
+    def _with_defaults(self, text: str, chosen: Options) -> Options:
         defaults = gpu.default_options(text, chosen) if self.lacks_gpu else {}
-        return Lowering(step, lowered, {name: Choice(on, "podfit") for name, on in defaults.items()} | chosen, callback)
+        return {name: Choice(on, "podfit") for name, on in defaults.items()} | chosen
 
     def _lower(self, traced: jax.stages.Traced) -> jax.stages.Lowered:
         try:
@@ -102,6 +110,10 @@ class Backend(Takeover):
 
     def compile(self, lowering: Lowering, dump_to: Path | None) -> jax.stages.Compiled:
         return self.run_compiler(lowering.lowered, lowering.options_to_pass, dump_to)
+
+    def reference(self, lowering: Lowering) -> jax.stages.Compiled:
+        """What a saved executable is compared with."""
+        return self.compile(lowering, None)
 
     def executable_bytes(self, compiled: jax.stages.Compiled) -> int | None:
         """Device memory by the executable's own count, where that is sound."""
@@ -137,7 +149,3 @@ def attached_target() -> Target:
 def _jax_settings() -> list[tuple[str, str]]:
     """A program may change these, and some reach the compiler without showing in the module."""
     return sorted((name, str(value)) for name, value in jax.config.values.items())
-
-
-def _plain(value: Any) -> OptionValue:
-    return value if isinstance(value, bool | int | float | str) else str(value)

@@ -24,6 +24,13 @@ def compile(
             "--verify", help="Load it in a new process and, if the target is attached, run it against a fresh compile."
         ),
     ] = False,
+    stablehlo: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="For IREE: write each step's StableHLO for one device. Needs no -o."),
+    ] = None,
+    vmfb: Annotated[
+        str | None, typer.Option(metavar="DIR", help="For IREE: also write each step's module, for IREE's own tools.")
+    ] = None,
     timeout: question.Timeout = None,
     json: json_output.JsonPath = None,
     verbose: question.Verbose = False,
@@ -33,25 +40,38 @@ def compile(
     \b
     podfit compile -m llama3.1-8b -t h100-8 per_device_batch_size=2 -o step.podfit
     """
-    from podfit._src.api import answer, compiling
+    from podfit._src.api import answer, compiling, exporting
     from podfit._src.render import artifacts
     from podfit._src.render.live import Display
+    from podfit._src.report import SCHEMA_VERSION
 
     faults = Faults()
     seconds = question.timeout_seconds(timeout, faults)
     request = question.request(words, model, target, program, options, context.obj or (), faults)
     named = request.settings.compiled_trainstep_file
-    if not (destination := output or named) or (named and named != destination):
+    if (stablehlo or vmfb) and not request.target.iree:
+        raise PodfitError(
+            f"--stablehlo and --vmfb are for an IREE target, such as iree-cpu, not {request.target.name}."
+        )
+    destination = output or named
+    if (not destination and (verify or vmfb or not stablehlo)) or (named and named != destination):
         raise PodfitError("Say once where to write the artifact, with -o PATH or compiled_trainstep_file=PATH.")
     json_output.refuse_overwriting(json, destination)
 
     display = Display(show_report=json != "-", verbose=verbose)
     display.notices(request.notices)
     question.show_shardings_if_asked(request, display, seconds)
+    manner, exported = answer.Manner(timeout_seconds=seconds, observer=display), {}
+    if stablehlo:
+        with display:
+            written = exporting.stablehlo(request, stablehlo, manner)
+        display.show(artifacts.exported(written))
+        exported = {"stablehlo": [file.as_json() for file in written]}
+    if not destination:
+        return json_output.write(json, {"schema_version": SCHEMA_VERSION, **exported})
     with display:
-        manner = answer.Manner(timeout_seconds=seconds, observer=display)
-        compilation = compiling.compile_to(request, destination, manner, verify=verify)
+        compilation = compiling.compile_to(request, destination, manner, verify=verify, modules_to=vmfb)
     display.result(compilation.report, [])
     display.show(artifacts.written(compilation, destination))
-    json_output.write(json, compilation.as_json(destination))
+    json_output.write(json, compilation.as_json(destination) | exported)
     raise typer.Exit(compilation.status)

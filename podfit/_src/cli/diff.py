@@ -4,15 +4,27 @@ from typing import Annotated
 
 import typer
 
-from podfit._src.cli import json_output
-from podfit._src.errors import PodfitError
+from podfit._src.cli import json_output, question
+from podfit._src.errors import Faults, PodfitError
 
 
 def diff(
-    before: Annotated[
-        str, typer.Argument(metavar="A", help="A JSON report, an artifact, or a sharding dump (ours or MaxText's).")
-    ],
-    after: Annotated[str, typer.Argument(metavar="B", help="The newer one.")],
+    context: typer.Context,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="A B",
+            help="Two JSON reports, artifacts, or sharding dumps (ours or MaxText's), the newer last. "
+            "With -O, the step's settings instead.",
+        ),
+    ] = None,
+    model: question.Model = None,
+    target: question.Target = None,
+    program: question.ProgramPlace = None,
+    options: Annotated[
+        list[str] | None,
+        typer.Option("-O", "--option", metavar="NAME=VALUE", help="Compile the step without these and with them."),
+    ] = None,
     tolerance: Annotated[
         str | None,
         typer.Option(
@@ -26,17 +38,35 @@ def diff(
     ] = None,
     json: json_output.JsonPath = None,
 ) -> None:
-    """Show what changed between two reports or artifacts, or two sharding dumps."""
+    """Show what changed between two reports or artifacts, or two sharding dumps, or what an option changes.
+
+    \b
+    podfit diff before.json after.json
+    podfit diff -m llama3.1-8b -t h100-8 -O xla_gpu_enable_latency_hiding_scheduler=true
+    """
+    from podfit._src.api import answer, gate
     from podfit._src.api import diff as api
-    from podfit._src.api import gate
     from podfit._src.render import differences, live
 
     if json is not None and json == markdown:
         raise PodfitError(f"--json and --markdown both write to {json}. Give each its own.")
-    for place in (before, after):
+    for place in words or ():
         json_output.refuse_overwriting(json, place)
         json_output.refuse_overwriting(markdown, place)
-    result = api.compare(before, after, None if tolerance is None else gate.Margin.parse("--tolerance", tolerance))
+    margin = None if tolerance is None else gate.Margin.parse("--tolerance", tolerance)
+    result: api.OfReports | api.OfShardings
+    if options:
+        with_them, without = (
+            question.request(words, model, target, program, given, context.obj or (), Faults())
+            for given in (options, [])
+        )
+        with live.Display(show_report=False, verbose=False) as display:
+            display.notices(without.notices)
+            result = api.of_options(without, with_them, answer.Manner(early=True, observer=display), margin)
+    elif words and len(words) == 2 and not (model or target or program):
+        result = api.compare(words[0], words[1], margin)
+    else:
+        raise PodfitError("Give two reports, artifacts or sharding dumps, or one step and the -O options to try on it.")
     if "-" not in (json, markdown):
         live.show_unfolded(live.console(), differences.terminal(result))
     json_output.write_text(markdown, differences.markdown(result))

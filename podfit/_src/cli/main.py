@@ -6,7 +6,20 @@ from typing import Annotated
 
 import typer
 
-from podfit._src.cli import check, compile, diff, explain, inspect, kernels, models, plan, shardings, targets, train
+from podfit._src.cli import (
+    check,
+    compile,
+    diff,
+    explain,
+    inspect,
+    kernels,
+    models,
+    options,
+    plan,
+    shardings,
+    targets,
+    train,
+)
 from podfit._src.errors import NoAnswer, PodfitError
 
 app = typer.Typer(
@@ -27,6 +40,7 @@ app.command()(diff.diff)
 app.command()(kernels.kernels)
 app.command()(targets.targets)
 app.command()(models.models)
+app.command()(options.options)
 
 
 def _print_version(asked: bool) -> None:

@@ -42,7 +42,8 @@ ProgramPlace = Annotated[
     ),
 ]
 OptionWords = Annotated[
-    list[str] | None, typer.Option("-O", "--option", metavar="NAME=VALUE", help="An XLA option for this compile.")
+    list[str] | None,
+    typer.Option("-O", "--option", metavar="NAME=VALUE", help="An option for this compile, from `podfit options`."),
 ]
 Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="Give up after this long. The default is 1800.")]
 Verbose = Annotated[bool, typer.Option("-v", "--verbose", help="Show the compiler's log and your program's output.")]
@@ -80,11 +81,11 @@ def overrides(words: list[str] | None) -> dict[str, Any]:
 
 
 def options(words: list[str] | None, faults: Faults) -> "Options":
-    from podfit._src.api.request import named_options
+    from podfit._src.options import named
 
     pairs = [word.partition("=") for word in words or []]
     faults += [f"-O {name}: write -O name=value." for name, equals, _ in pairs if not equals]
-    return named_options({name: value for name, _, value in pairs}, "-O")
+    return named({name: value for name, equals, value in pairs if equals}, "-O")
 
 
 def request(

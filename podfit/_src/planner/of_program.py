@@ -12,8 +12,9 @@ _MOST_REFUSALS = 8  # in one series
 
 
 def size_key(question: Question) -> str | None:
-    """The first varied key whose values are numbers."""
-    return next((key for key, values in question.vary.items() if {*map(type, values)} <= {int, float}), None)
+    """The first varied key whose values are numbers, and that is no compiler option."""
+    numeric = (key for key, values in question.vary.items() if {*map(type, values)} <= {int, float})
+    return next((key for key in numeric if key not in question.varied_options), None)
 
 
 @dataclasses.dataclass

@@ -17,7 +17,11 @@ from podfit._src.settings.sources import Given
 from podfit._src.targets import names
 
 DEFAULT_HEADROOM = "5%"
+OPTION_PREFIX = "compiler_options."
 MAX_POINTS = 4096  # of all that --vary names
+_AN_OPTION = re.compile(
+    r"xla_(?!flags$)\w+|iree-[\w-]+|(optimization|memory_fitting)_level|(exec_time_optimization|memory_fitting)_effort"
+)
 _SEARCHED: tuple[str, ...] = (
     "per_device_batch_size",
     "gradient_accumulation_steps",
@@ -41,6 +45,10 @@ class Question:
     def variants(self, without: str | None = None) -> list[dict[str, Any]]:
         keys = [key for key in self.vary if key != without]
         return [dict(zip(keys, values, strict=True)) for values in itertools.product(*map(self.vary.get, keys))]  # type: ignore[arg-type]
+
+    @property
+    def varied_options(self) -> list[str]:
+        return [key for key in self.vary if key.startswith(OPTION_PREFIX)]
 
     def price_of(self, target: str) -> float | None:
         return next((self.prices[key] for key in (target, target.rpartition("-")[0], None) if key in self.prices), None)
@@ -68,7 +76,11 @@ def parse(
     for word in vary:
         with faults.gathering():
             key, listed = _varied(word)
-            if key in values or key in given.command:
+            if (
+                key in values
+                or key in given.command
+                or (key.startswith(OPTION_PREFIX) and key.partition(".")[2] in options)
+            ):
                 raise PodfitError(f"--vary {key}: it is given twice. Fix it, or vary it once.")
             if key in (
                 "compile_topology",
@@ -108,6 +120,7 @@ def _varied(word: str) -> tuple[str, list[Any]]:
     key, equals, values = (part.strip() for part in word.partition("="))
     if not (key and equals and values):
         raise PodfitError(f"--vary {word[:80]}: write key=a,b,c or key=first..last.")
+    key = OPTION_PREFIX + key.removeprefix("--") if _AN_OPTION.fullmatch(key.removeprefix("--")) else key
     if ".." not in values or "/" in values:
         listed = text.typed(text.parse_value(f"[{values.removeprefix('[').removesuffix(']')}]", f"--vary {key}"))
         if not listed:

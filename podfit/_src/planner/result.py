@@ -12,7 +12,7 @@ from podfit._src.analysis import timing
 from podfit._src.api import maxtext
 from podfit._src.api.request import Request
 from podfit._src.planner.of_program import size_key
-from podfit._src.planner.question import Question
+from podfit._src.planner.question import OPTION_PREFIX, Question
 from podfit._src.planner.tasks import Task
 from podfit._src.report import SCHEMA_VERSION, Report
 from podfit._src.settings import identity, keys, resolve, text
@@ -47,6 +47,11 @@ class Row:
         return self.report.cost.tokens_per_second if self.report.cost else None
 
     @property
+    def collectives(self) -> tuple[int, int]:
+        """Their bytes and their count, in a step."""
+        return sum(it.bytes for it in self.report.collectives), sum(it.count for it in self.report.collectives)
+
+    @property
     def share_of_limit(self) -> float:
         memory = self.report.memory
         return memory.total_bytes / memory.limit_bytes if memory and memory.limit_bytes else float("inf")
@@ -72,6 +77,7 @@ class Row:
             values = {key: it for key, it in values.items() if it != self._own_sizes.get(key)}
         else:
             values = text.typed(written | dict(self.task.chosen))
+        values = {key: it for key, it in values.items() if not key.startswith(OPTION_PREFIX)}
         if options := self._request.settings.compiler_options | {
             name: it.value for name, it in self.task.options.items()
         }:
@@ -114,6 +120,7 @@ def _word(value: Any) -> str:
 class Result:
     question: Question
     rows: dict[str, Row] = dataclasses.field(default_factory=dict)
+    compared: list[Row] = dataclasses.field(default_factory=list)  # rows that differ in one compiler option
     compiles: int = 0
     cached: int = 0
     ended: str | None = None  # why the search did not finish
@@ -173,6 +180,8 @@ class Result:
                 "total_bytes": row.total_bytes,
                 "limit_bytes": memory and memory.limit_bytes,
                 "host_bytes": memory and memory.host_bytes,
+                "collective_bytes": row.collectives[0],
+                "collective_count": row.collectives[1],
                 "step_seconds": row.step_seconds,
                 "tokens_per_second": row.tokens_per_second,
                 "global_batch_size": model and model.global_batch_size,
@@ -190,6 +199,7 @@ class Result:
             "headroom": {"share": self.question.headroom.share, "bytes": self.question.headroom.bytes},
             "candidates": [fields(row) | {"why_slower": self.why_slower(row) or None} for row in candidates],
             "rejected": [fields(row) | {"reason": row.objection} for row in self.rejected],
+            "compared": [fields(row) for row in self.compared],
             "commands": candidates[0].commands() if candidates else {},
             "advice": self.advice,
             "notices": self.notices,

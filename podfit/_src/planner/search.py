@@ -14,9 +14,11 @@ from podfit._src import versions
 from podfit._src.api import request
 from podfit._src.api.gate import Gate
 from podfit._src.errors import Faults, NoAnswer, PodfitError
+from podfit._src.flags import checking
+from podfit._src.options import named
 from podfit._src.planner.of_model import ModelSearch
 from podfit._src.planner.of_program import ProgramSearch
-from podfit._src.planner.question import Question
+from podfit._src.planner.question import OPTION_PREFIX, Question
 from podfit._src.planner.result import Result, Row
 from podfit._src.planner.runners import Pending, Runner
 from podfit._src.planner.tasks import Outcome, Task
@@ -38,7 +40,7 @@ class _Spent(Exception):
 
 def platforms(question: Question) -> list[str]:
     """Raises for any fault in the settings, and for a compiler that is missing."""
-    found = {_describe(question, (names.of_family(name) or [name])[0])[0].platform for name in question.targets}
+    found = {_describe(question, (names.of_family(name) or [name])[0])[0].compiler for name in question.targets}
     for platform in found:
         if missing := versions.missing_compiler(platform):
             raise NoAnswer(missing)
@@ -55,7 +57,10 @@ def _describe(question: Question, name: str) -> tuple[Target, float, list[str]]:
     else:
         settings = resolve.for_model(given, variables, faults, notices).settings
     target = names.resolve(name, settings.compile_topology_num_slices)
-    request.flags_and_options(settings, question.options, target.platform, faults)
+    request.flags_and_options(settings, question.options, target, faults)
+    for key in question.varied_options:
+        for value in question.vary[key]:
+            checking.typed(named({key.removeprefix(OPTION_PREFIX): value}, "--vary"), target, faults)
     faults.raise_any()
     if (limit := limits.device_limit(target, os.environ, settings.memory_limit).bytes) is None:
         raise PodfitError(f"A plan needs a limit, and {name} has none. Set memory_limit=.")
@@ -79,6 +84,7 @@ class Search:
         try:
             for name in self._question.targets:
                 self._search(name)
+            self._compare_options()
         except _Spent:
             self.result.ended = "The budget ended the search."
         except KeyboardInterrupt:
@@ -116,6 +122,21 @@ class Search:
                 return
         if not any(row.task.target.startswith(name) for row in self.result.rows.values()):
             self.result.notices.append(f"{name}: no settings are valid.")
+
+    def _compare_options(self) -> None:
+        """The first row again with each varied option at its other values, so that their effect can be read off."""
+        first = next(iter(self.result.candidates or self.result.rejected), None)
+        tasks = [
+            dataclasses.replace(first.task, chosen={**first.task.chosen, key: value})
+            for key in self._question.varied_options
+            for value in self._question.vary[key]
+            if first
+        ]
+        for index, task in enumerate(tasks):
+            self._add(task, self._outcome(tasks[index:], "comparing options", self._deadline))
+        self.result.compared = [
+            self.result.rows[key] for key in dict.fromkeys(it.key for it in tasks) if key in self.result.rows
+        ]
 
     def _searches(self, name: str) -> Iterator[tuple[Target, ModelSearch | ProgramSearch]]:
         slices = names.of_family(name) or [name]

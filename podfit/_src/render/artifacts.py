@@ -6,6 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 
 from podfit._src.api.compiling import Compilation
+from podfit._src.api.exporting import Written
 from podfit._src.artifact.manifest import Leaf, Manifest, SavedStep
 from podfit._src.render import terminal
 from podfit._src.render.terminal import labelled, plain, section
@@ -19,15 +20,26 @@ def written(compilation: Compilation, destination: str) -> RenderableType:
     if manifest is None:
         return plain(f"Nothing was written to {destination}.", "bold")
     parts: list[RenderableType] = []
-    for step in manifest.steps:
+    for step in manifest.steps if manifest.machine.platform != "iree" else ():
         parts += section(f"The compiler's analysis of {step.name}", labelled(_analysis(step), "dim"))
     parts += [plain(""), plain(f"Wrote {destination} ({format_bytes(compilation.file_bytes)}).", "bold")]
+    parts += [plain(f"Wrote {path}.") for path in compilation.modules]
     if manifest.autotuned is False:
         parts.append(plain(_NOT_AUTOTUNED, "yellow"))
     if verification:
-        ran = "Verified: loaded in a new process, where it gave a fresh compile's results."
+        theirs = "XLA's" if manifest.machine.platform == "iree" else "a fresh compile's"
+        ran = f"Verified: loaded in a new process, where it gave {theirs} results."
         unrun = f"Verified as far as this machine can: it opens in a new process. {verification.obstacle}"
         parts.append(plain(ran if verification.ran else unrun))
+    return Group(*parts)
+
+
+def exported(files: list[Written]) -> RenderableType:
+    parts: list[RenderableType] = []
+    for path, text in files:
+        rows = [("partition", terminal.partition_text(text.partition))]
+        rows += [("IREE cannot run", ", ".join(text.obstacles))] * bool(text.obstacles)
+        parts += [plain(f"Wrote {path}: one device's program, lowered, not compiled.", "bold"), labelled(rows, "dim")]
     return Group(*parts)
 
 
@@ -50,8 +62,10 @@ def _analysis(step: SavedStep) -> Iterator[tuple[str, str]]:
 def inspection(manifest: Manifest) -> RenderableType:
     parts: list[RenderableType] = [terminal.headline(manifest.report), labelled(_facts(manifest), "dim")]
     for step in manifest.steps:
-        options = " ".join(f"{name}={option.value}" for name, option in step.options.items())
-        rows = [("fingerprint", step.fingerprint), ("devices", _order(step.device_order)), *_analysis(step)]
+        options = " ".join(f"{name}={it.value} ({it.source})" for name, it in step.options.items())
+        rows = [("fingerprint", step.fingerprint), ("devices", _order(step.device_order))]
+        rows += [("partition", terminal.partition_text(step.partition))] if step.partition else []
+        rows += _analysis(step) if manifest.machine.platform != "iree" else ()
         parts += section(f"Step {step.name}", labelled([*rows, ("options", options or "none")], "dim"))
         parts += [*section("Arguments", _leaves(step.arguments)), *section("Results", _leaves(step.results))]
     return Group(*parts)
@@ -62,8 +76,8 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield ("model", report.model.name) if report.model else ("program", report.program or "")
     yield "target", f"{manifest.target.name}: {manifest.target.devices} × {machine.device_kind}"
     yield "needs", ", ".join(f"{name} {version}" for name, version in machine.versions.items())
-    if machine.platform == "cpu":
-        yield "CPU", f"{machine.cpu} with {' '.join(machine.cpu_features)}"
+    if machine.platform in ("cpu", "iree") and machine.cpu:
+        yield "CPU", f"{machine.cpu} with {' '.join(machine.cpu_features)}".removesuffix(" with ")
     if manifest.autotuned is not None:
         yield "autotuned", "yes" if manifest.autotuned else "no"
     yield "settings", " ".join(f"{key}={value}" for key, value in manifest.settings.items()) or "none"

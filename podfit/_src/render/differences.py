@@ -94,11 +94,14 @@ def _of_reports(result: OfReports) -> _View:
         summary += f"; estimated step {costs.seconds(before)} → {costs.seconds(after)} ({after / before - 1:+.1%})"
     sizes = _FIGURES[:3]
     buffers = [[row.name, _located(row.detail), *figures(row)] for row in found.buffers[:_SHOWN]]
-    collectives = [[row.name + " (new)" * (not row.before), row.detail, *figures(row)] for row in found.collectives]
+    collectives = [
+        [row.name + " (new)" * (not row.before), row.detail, *figures(row), " → ".join(map(str, row.counts or ()))]
+        for row in found.collectives
+    ]
     parts = [
         _Part("Memory by role", ("role", *sizes), [[row.name, *figures(row)] for row in found.roles]),
         _Part("Buffers that grew", ("buffer", "largest", *sizes), buffers),
-        _Part("Collectives, in a step", ("kind", "over", *sizes), collectives),
+        _Part("Collectives, in a step", ("kind", "over", *sizes, "count"), collectives),
     ]
     remarks = [
         *result.objections,

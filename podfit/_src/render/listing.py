@@ -1,4 +1,4 @@
-"""The tables of `podfit targets` and `podfit models`."""
+"""The tables of `podfit targets`, `podfit models` and `podfit options`."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from podfit._src.api.option_list import Listing
+from podfit._src.render.terminal import plain
 from podfit._src.sizes import format_bytes
 
 
@@ -31,6 +33,17 @@ def targets(rows: list[dict[str, Any]]) -> RenderableType:
         "compile_topology_num_slices=K multiplies any target but local."
     )
     return Group(table, Text(remarks, "dim"))
+
+
+def options(listing: Listing) -> RenderableType:
+    table = Table(Column("name", overflow="fold"), Column("type", no_wrap=True), "", box=None, pad_edge=False)
+    for option in listing.options:
+        about = f"{option.description} Takes {option.takes}." if option.choices else option.description
+        table.add_row(plain(option.name), plain(option.kind, "cyan"), plain(about.strip(), "dim"))
+    versions = ", ".join(f"{name} {it}" for name, it in listing.versions.items() if "lib" in name or "compiler" in name)
+    count = f"{len(listing.options)} for {listing.target}, from {versions}. Give one as -O name=value."
+    shown: list[RenderableType] = [table, Text(), plain(count, "dim")] if listing.options else []
+    return Group(*shown, *map(plain, listing.notes))
 
 
 def models(rows: list[dict[str, Any]]) -> RenderableType:

@@ -96,6 +96,10 @@ class Display(Observer):
         if self._verbose and text:
             self._err.print(terminal.plain(text.rstrip()), soft_wrap=True)
 
+    def printed(self, text: str) -> None:
+        if text:
+            self._err.print(terminal.plain(text.rstrip()), soft_wrap=True)
+
     def notices(self, notices: list[str]) -> None:
         print_notices(self._err, notices)
 

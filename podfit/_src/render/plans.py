@@ -11,6 +11,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from podfit._src.planner.question import OPTION_PREFIX
 from podfit._src.planner.result import Result, Row
 from podfit._src.render import costs, live
 from podfit._src.render.terminal import Unbroken, labelled, plain, section
@@ -28,7 +29,7 @@ _COMMANDS = {
 
 def settings_text(row: Row) -> str:
     """What the search chose, in short."""
-    chosen = row.task.chosen
+    chosen = {key.removeprefix(OPTION_PREFIX): value for key, value in row.task.chosen.items()}
     if row.task.program:
         return " ".join(f"{key}={value}" for key, value in chosen.items())
     words = [
@@ -106,10 +107,28 @@ def _table(result: Result) -> RenderableType:
     return table if columns else Text()
 
 
+def _options(result: Result) -> RenderableType:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for title in ("memory", "collectives", "moving", "step"):
+        table.add_column(title, justify="right", no_wrap=True)
+    table.add_column("options", overflow="fold")
+    for row in result.compared:
+        moved, count = row.collectives
+        options = (
+            f"{key.removeprefix(OPTION_PREFIX)}={row.task.chosen[key]}" for key in result.question.varied_options
+        )
+        texts = [format_bytes(row.total_bytes) if row.total_bytes else "no answer"]
+        texts += [f"{count:,}", format_bytes(moved)] if row.report.cost else ["", ""]
+        texts += [costs.seconds(row.step_seconds) if row.step_seconds else "", " ".join(options)]
+        table.add_row(*map(plain, texts))
+    return table
+
+
 def screen(result: Result) -> RenderableType:
     parts: list[RenderableType] = [headline(result)]
     if result.rows:
         parts += section("Ranked" if result.candidates else "Closest", _table(result))
+    parts += section("Options, with all else equal", _options(result)) if result.compared else []
     parts += section("Try next", labelled(("-", step) for step in result.advice)) if result.advice else []
     parts += [Text(), *(plain(remark, "dim") for remark in remarks(result))]
     for tool, command in (result.candidates[0].commands() if result.candidates else {}).items():

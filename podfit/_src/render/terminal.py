@@ -13,7 +13,7 @@ from rich.text import Text
 
 from podfit._src.analysis import origins
 from podfit._src.render import costs
-from podfit._src.report import Collective, Finding, Memory, Report
+from podfit._src.report import Collective, Finding, Memory, Partition, Report
 from podfit._src.sizes import format_bytes
 
 _BUFFER_ROWS = 6
@@ -140,19 +140,29 @@ def fact_rows(report: Report, pending: bool) -> Iterator[tuple[str, str]]:
         yield "steps", ", ".join(rows)
     by_source = collections.defaultdict(list)
     for name, option in report.options.items():
-        by_source[option.source].append(f"{name}={option.value}")
+        unchecked = ", unchecked: their compiler is not installed" * (name in report.unchecked_options)
+        by_source[option.source + unchecked].append(f"{name}={option.value}")
     for source, options in by_source.items():
         yield "options", f"{' '.join(options)} ({source})"
+    if report.partition:
+        yield "partition", partition_text(report.partition)
     versions = ", ".join(
         f"{name} {version}"
         for name, version in report.versions.items()
-        if name == "jax" or "plugin" in name or "tpu" in name
+        if name == "jax" or any(word in name for word in ("plugin", "tpu", "compiler"))
     )
     done = "; compiled, not run" if report.stage == "full" and not pending else ""
     yield (
         "compiler",
         (versions or "the dump or log does not say") + done + ("; from the result cache" if report.cached else ""),
     )
+
+
+def partition_text(settings: Partition) -> str:
+    free = settings.allow_spmd_sharding_propagation_to_output
+    to_output = f"{sum(free)} of {len(free)}" if len(set(free)) > 1 else any(free)
+    values = settings.model_dump() | {"allow_spmd_sharding_propagation_to_output": to_output}
+    return " ".join(f"{name}={value}" for name, value in values.items())
 
 
 def _roles(memory: Memory) -> Table:
@@ -177,7 +187,10 @@ def _buffers(memory: Memory) -> Table:
     ]:
         amount = format_bytes(size) if count == 1 else f"{count} × {format_bytes(size)}"
         table.add_row(
-            amount, plain(name), plain(shape, "cyan"), *[plain(short_source(source), "dim")] if source else []
+            amount,
+            plain(name),
+            plain(shape if shape != "tuple" or source else "", "cyan"),
+            *[plain(short_source(source), "dim")] if source else [],
         )
     return table
 

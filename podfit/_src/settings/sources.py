@@ -1,6 +1,7 @@
 """The places that settings come from, each as a flat mapping."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ def read_words(words: Iterable[str], faults: Faults) -> Given:
     files, command = [], {}
     for word in words:
         key, equals, value = word.partition("=")
-        if equals and key.strip().replace(".", "_").isidentifier():
+        if equals and re.sub(r"^compiler_options\..+|\.", "_", key.strip()).isidentifier():
             with faults.gathering():
                 command[key.strip()] = text.parse_value(value, key)
         elif word.lower().endswith((".yml", ".yaml")) or (len(word) < 256 and Path(word).is_file()):

@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from podfit._src.errors import PodfitError, did_you_mean
+from podfit._src.targets import iree
 from podfit._src.targets.gpu import CARDS, GPUS_PER_HOST
 from podfit._src.targets.target import Target
 from podfit._src.targets.tpu import GENERATIONS, Slice
@@ -12,13 +13,14 @@ from podfit._src.targets.tpu import GENERATIONS, Slice
 MAX_DEVICES = 131_072
 MAX_CPU_DEVICES = 512  # each one costs XLA three threads
 
-_ALIASES = {"v5litepod": "v5e", "a100-80gb": "a100"}
+_ALIASES = {"v5litepod": "v5e", "a100-80gb": "a100", "iree-sm_80": "iree-sm80"}
 
 
 def resolve(name: str, slices: int = 1) -> Target:
     """The target of that name. `local` has no description: only JAX can say what is attached."""
     text = name.strip().lower()
-    parts = re.fullmatch(r"(.+)-(\d{1,12}(?:x\d{1,6}){0,2})", "h100-8" if text == "a3" else text)
+    counted = f"{text}-1" if _ALIASES.get(text, text) in iree.DEVICES else "h100-8" if text == "a3" else text
+    parts = re.fullmatch(r"(.+)-(\d{1,12}(?:x\d{1,6}){0,2})", counted)
     family = _ALIASES.get(parts[1], parts[1]) if parts else None
     if parts and family in GENERATIONS:
         target = _tpu(text, family, parts[2], slices)
@@ -26,10 +28,13 @@ def resolve(name: str, slices: int = 1) -> Target:
         target = _gpu(text, family, int(parts[2]), slices)
     elif parts and family == "cpu" and parts[2].isdecimal():
         target = Target(text, "cpu", "cpu", int(parts[2]), slices, int(parts[2]), slices)
+    elif parts and family in iree.DEVICES and parts[2].isdecimal():
+        device, count = iree.DEVICES[family], int(parts[2])
+        target = Target(text, "cpu", device.kind, count, slices, count, slices, iree=device)
     else:
         examples = [f"{family}-8" for family in (*CARDS, *GENERATIONS, "cpu")]
         raise PodfitError(
-            f"Unknown target {name[:80]!r}.{did_you_mean(text, [*examples, 'a3', 'local'])} "
+            f"Unknown target {name[:80]!r}.{did_you_mean(text, [*examples, *iree.DEVICES, 'a3', 'local'])} "
             "`podfit targets` lists them."
         )
     limit = MAX_CPU_DEVICES if target.platform == "cpu" else MAX_DEVICES
@@ -103,5 +108,6 @@ def families() -> list[Family]:
             sizes = f"{', '.join(str(n) for n in counts if n < step)}, or a multiple of {step} up to {counts[-1]}"
         rows.append(Family(f"{name}-N", "tpu", generation.device_kind, int(generation.limit_gib * 2**30), sizes))
     rows.append(Family("cpu-N", "cpu", "cpu", None, f"1 to {MAX_CPU_DEVICES}"))
+    rows += [Family(name, "iree", device.kind, None, "1, or add -N") for name, device in iree.DEVICES.items()]
     rows.append(Family("local", None, "what is attached", None, ""))
     return rows

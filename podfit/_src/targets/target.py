@@ -4,6 +4,7 @@ import dataclasses
 from typing import Literal
 
 from podfit._src.targets.gpu import Card
+from podfit._src.targets.iree import Device
 from podfit._src.targets.tpu import Slice
 
 Platform = Literal["gpu", "tpu", "cpu"]
@@ -22,6 +23,11 @@ class Target:
     tpu: Slice | None = None
     attached: bool = False
     attached_limit_bytes: int | None = None
+    iree: Device | None = None  # JAX traces such a target's programs as for CPUs
+
+    @property
+    def compiler(self) -> str:
+        return "iree" if self.iree else self.platform
 
     @property
     def devices(self) -> int:

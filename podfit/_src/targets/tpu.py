@@ -15,9 +15,15 @@ class Generation:
     limit_gib: float  # nominal; libtpu's own figure replaces it
     max_chips: int
     rank: int
+    core_vmem_mib: int
     count_per_chip: int = 1  # what the N of a name counts
     devices_per_chip: int = 1
     megacore: bool = False
+
+    @property
+    def vmem_bytes(self) -> int:
+        """Of one device, with all its cores."""
+        return self.core_vmem_mib * (2 if self.megacore else 1) << 20
 
     def shape_of(self, chips: int) -> tuple[int, ...] | None:
         """The slice of that many chips which is closest to a cube."""
@@ -50,11 +56,11 @@ class Generation:
 
 
 GENERATIONS = {
-    "v4": Generation("v4", "TPU v4", 30.75, 4096, 3, count_per_chip=2, megacore=True),
-    "v5e": Generation("v5e", "TPU v5 lite", 15.75, 256, 2),
-    "v5p": Generation("v5", "TPU v5", 95.7, 8960, 3, count_per_chip=2, megacore=True),
-    "v6e": Generation("v6e", "TPU v6 lite", 31.25, 256, 2),
-    "tpu7x": Generation("tpu7x", "TPU7x", 94.7, 9216, 3, count_per_chip=2, devices_per_chip=2),
+    "v4": Generation("v4", "TPU v4", 30.75, 4096, 3, 16, count_per_chip=2, megacore=True),
+    "v5e": Generation("v5e", "TPU v5 lite", 15.75, 256, 2, 128),
+    "v5p": Generation("v5", "TPU v5", 95.7, 8960, 3, 64, count_per_chip=2, megacore=True),
+    "v6e": Generation("v6e", "TPU v6 lite", 31.25, 256, 2, 128),
+    "tpu7x": Generation("tpu7x", "TPU7x", 94.7, 9216, 3, 64, count_per_chip=2, devices_per_chip=2),
 }
 
 

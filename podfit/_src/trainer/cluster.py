@@ -32,7 +32,7 @@ def start(recipe: Recipe) -> Target:
     if wanted and wanted.platform == "cpu":
         jax.config.update("jax_num_cpu_devices", max(wanted.devices // processes, 1))
     attached = xla.attached_target()
-    if wanted and not recipe.artifact and not _is_attached(wanted, attached):
+    if wanted and not (recipe.artifact or wanted.iree) and not _is_attached(wanted, attached):
         raise PodfitError(
             f"The target is {wanted.name}, with {wanted.devices} × {wanted.device_kind}, and JAX finds "
             f"{attached.devices} × {attached.device_kind}. Leave the target out to train on those."

@@ -15,6 +15,7 @@ from podfit._src.analysis import failures
 from podfit._src.api import dumps
 from podfit._src.backends import fingerprints, loading, xla
 from podfit._src.errors import PodfitError
+from podfit._src.flags import checking
 from podfit._src.llm import state, step
 from podfit._src.llm.layout import Layout
 from podfit._src.options import dump_options
@@ -48,17 +49,24 @@ def compile_once(recipe: Recipe, layout: Layout, notify: Callable[[list[str]], N
     lowered, settings = jax_private.remember_trace(traced.lower(), traced), recipe.settings
     if jax.process_count() > 1:
         cluster.agree("program", {"fingerprint": fingerprints.of_program(lowered, recipe.flags | recipe.options)})
-    options: dict[str, Any] = {name: value for name, (value, _) in recipe.options.items()}
+    target = recipe.target or xla.attached_target()
+    chosen = checking.require(recipe.options, target)
+    options = jax_private.as_jax_takes({name: value for name, (value, _) in chosen.items()})
     with tempfile.TemporaryDirectory(prefix="podfit-") as scratch:
         hlo, jaxprs = Path(scratch) / "hlo", Path(scratch) / "jaxprs"
         if settings.dump_jaxpr and jax.process_index() == 0:
             xla.write_jaxpr(lowered, "train_step", jaxprs)
             notify(dumps.deliver_jaxprs(settings, jaxprs.iterdir()))
+        if target.iree:
+            from podfit._src.backends.iree import jitted
+
+            notify(["dump_hlo: for IREE, give it to `podfit check` or `podfit compile`."] * settings.dump_hlo)
+            return jitted.Executable("train_step", lowered, target.iree, chosen)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         try:
             compiled = lowered.compile(options | (dump_options(hlo) if settings.dump_hlo else {}))
         except jax.errors.JaxRuntimeError as error:
-            if faults := failures.refused_flags(str(error)):
+            if faults := failures.refused_flags(str(error), target.compiler, chosen):
                 raise PodfitError(*faults) from None
             raise
         finally:

@@ -11,6 +11,7 @@ from podfit._src.api import request
 from podfit._src.artifact import container
 from podfit._src.artifact.container import Artifact
 from podfit._src.errors import Faults, PodfitError
+from podfit._src.flags.known import guess
 from podfit._src.options import Options
 from podfit._src.settings import identity, resolve, sources, text
 from podfit._src.settings.models import Record
@@ -68,7 +69,7 @@ def prepare(given: Given, options: Options, faults: Faults) -> Recipe:
     with faults.gathering():
         if (settings.compile_topology or "local").lower() != "local":
             target = names.resolve(str(settings.compile_topology), settings.compile_topology_num_slices)
-    flags, options = request.flags_and_options(settings, options, target.platform if target else "", faults)
+    flags, options = request.flags_and_options(settings, options, target, faults)
     recipe = Recipe(model, target, artifact, options, flags, _data_files(settings, faults, notices), notices)
     _check_run(recipe, faults, notices)
     if target:
@@ -126,12 +127,17 @@ def _check_run(recipe: Recipe, faults: Faults, notices: list[str]) -> None:
     earlier = Path(settings.run_directory).expanduser() / "checkpoints"
     if settings.base_output_directory and not settings.enable_checkpointing and any(earlier.glob("[0-9]*")):
         faults.append(f"{earlier} holds another run's checkpoints. Choose another run_name, or resume that run.")
+    if target := recipe.target:
+        if target.iree and not target.iree.runs_here:
+            faults.append(f"{target.name} cannot run here. To train through IREE on this CPU, use -t iree-cpu.")
+        with faults.gathering():
+            versions.require_extra("iree", *["iree-base-runtime"] * bool(target.iree))
     if recipe.artifact:
         saved = recipe.artifact.manifest.steps[0].options
         faults += [
             f"{name}: an artifact's options are fixed, and it was not compiled with {name}={value}."
             for name, (value, source) in recipe.options.items()
-            if source == "-O" and (name not in saved or saved[name].value != value)
+            if source == "-O" and (name not in saved or guess(saved[name].value) != guess(value))
         ]
         if settings.dump_hlo or settings.dump_jaxpr:
             faults.append(

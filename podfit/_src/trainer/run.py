@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -98,13 +98,16 @@ class _Loop:
         self._watcher.stage("restoring" if self._first else "initialising")
         state, rows_read = self._first_state()
         log = MetricsFile(place, self._first) if place and jax.process_index() == 0 else None
-        first = jax.devices()[0]
-        origin = "from the artifact" if self._recipe.artifact else "compiled or from JAX's cache"
+        target: Any = self._recipe.target
+        through_iree = bool(target and target.iree)
+        origin = (
+            "from the artifact" if self._recipe.artifact else "compiled" + " or from JAX's cache" * (not through_iree)
+        )
         start = Start(
             self._first,
             self._steps,
             weights.count(self._layout.plan.model),
-            f"{jax.device_count()} × {first.device_kind}",
+            f"{jax.device_count()} × {(target if through_iree else jax.devices()[0]).device_kind}",
             origin,
             "its checkpoint" if self._first else settings.load_parameters_path or "random weights",
             settings.dataset_path if self._recipe.data_files else "synthetic data",

@@ -22,6 +22,7 @@ from podfit._src import jax_private, options, versions
 from podfit._src.backends import gpu, stand_ins, steps
 from podfit._src.backends.takeover import Takeover
 from podfit._src.files import write_atomically
+from podfit._src.flags.known import guess
 from podfit._src.targets import limits, names
 
 _TRAINS = re.compile(r"train|step$|^update$")
@@ -37,7 +38,8 @@ def settle_in(target_name: str, slices: int, dumps: str, notes_name: str) -> Non
         takeover.start_compiler()
         chosen = options.from_environment(takeover.environment, "gpu")
         theirs = jax_private.signature(lowered).options | dict(compiler_options or {})
-        chosen |= {name: options.choice(value, "the command") for name, value in theirs.items()}
+        chosen = {name: options.Choice(guess(value), source) for name, (value, source) in chosen.items()}
+        chosen |= {name: options.Choice(value, "the command") for name, value in theirs.items()}
         ours = {name: on for name, on in gpu.default_options(lowered.as_text(), chosen).items() if name not in chosen}
         notes = {
             "step": dataclasses.asdict(steps.describe("", lowered, _home())),

@@ -21,6 +21,7 @@ from podfit._src.backends import gpu, reuse, tpu, xla
 from podfit._src.errors import PodfitError
 from podfit._src.program import Program
 from podfit._src.targets.limits import FRACTION_VARIABLES
+from podfit._src.targets.target import Target
 from podfit._src.worker import protocol, user_program
 
 Send = Callable[[protocol.Event], None]
@@ -58,7 +59,7 @@ def _run(job: protocol.Job, folder: Path, send: Send) -> None:
             jax.config.update(name, value)
     if job.verify:
         return send(_verify(job, job.verify, send))
-    backend = xla.Backend(job.target, job.options, may_tune=job.save)
+    backend = _backend(job.target, job)
     if job.shardings_only:
         return send(_inventory(job, backend, send))
     if job.kernels:
@@ -75,6 +76,10 @@ def _run(job: protocol.Job, folder: Path, send: Send) -> None:
             saving.refuse_what_would_fail(lowerings[index], lacks_gpu=backend.lacks_gpu)
     for lowering in lowerings if job.dump_jaxpr else ():
         xla.write_jaxpr(lowering.lowered, lowering.step.name, protocol.jaxpr_folder(folder))
+    if job.target.iree:
+        from podfit._src.worker import through_iree
+
+        return through_iree.run(job, backend, lowerings, folder, send)
 
     steps, in_force = tuple(each.step for each in lowerings), {each.step.name: each.options for each in lowerings}
     variables = {name: backend.environment[name] for name in FRACTION_VARIABLES if name in backend.environment}
@@ -85,7 +90,8 @@ def _run(job: protocol.Job, folder: Path, send: Send) -> None:
     def compile_step(index: int) -> None:
         lowering = lowerings[index]
         try:
-            compiled = backend.compile(lowering, protocol.dump_folder(folder, index))
+            with jax_private.hearing_partition_settings(lambda settings: send(protocol.Partitioned(index, settings))):
+                compiled = backend.compile(lowering, protocol.dump_folder(folder, index))
             saved = _saved(backend, lowering, compiled) if index in to_save else None
             recompiles = tuple(reuse.recompiles(lowering.lowered, compiled))
             send(protocol.Compiled(index, backend.executable_bytes(compiled), recompiles, saved))
@@ -95,6 +101,14 @@ def _run(job: protocol.Job, folder: Path, send: Send) -> None:
     backend.start_compiler()
     with ThreadPoolExecutor(_COMPILES_AT_ONCE) as pool:
         pool.map(compile_step, range(len(lowerings)))
+
+
+def _backend(target: Target, job: protocol.Job) -> xla.Backend:
+    if not target.iree:
+        return xla.Backend(target, job.options, may_tune=job.save)
+    from podfit._src.backends.iree import backend
+
+    return backend.Backend(target, job.options)
 
 
 def _inventory(job: protocol.Job, backend: xla.Backend, send: Send) -> Inventory:
@@ -114,7 +128,7 @@ def _saved(backend: xla.Backend, lowering: xla.Lowering, compiled: jax.stages.Co
 
     tuned = not backend.lacks_gpu or gpu.has_saved_tuning(lowering.options)
     autotuned = tuned if backend.target.platform == "gpu" else None
-    return protocol.Saved(*saving.save(lowering, compiled), machine.describe(jax.devices()), autotuned)
+    return protocol.Saved(*saving.of_xla(lowering, compiled), machine.describe(jax.devices()), autotuned)
 
 
 def _verify(job: protocol.Job, path: Path, send: Send) -> protocol.Verified:
@@ -125,9 +139,7 @@ def _verify(job: protocol.Job, path: Path, send: Send) -> protocol.Verified:
     artifact, target = container.read(str(path)), job.target
     if not target.attached and not jax_private.has_attached(target.platform):
         return protocol.Verified(ran=False, obstacle=f"No {target.platform.upper()} is attached: compiled, not run.")
-    backend = xla.Backend(
-        dataclasses.replace(target, attached=target.platform != "cpu" or target.attached), job.options
-    )
+    backend = _backend(dataclasses.replace(target, attached=target.platform != "cpu" or target.attached), job)
     if not isinstance(job.source, Program):
         tpu.allow_unsafe_rbg()
     if found := loading.obstacles(artifact, artifact.manifest.steps[0]):
@@ -137,7 +149,7 @@ def _verify(job: protocol.Job, path: Path, send: Send) -> protocol.Verified:
     # With random lengths the built-in schedule would give a rate of zero, and the update would go untested.
     given = {} if isinstance(job.source, Program) else {"hyper.warmup_steps": 0.0, "hyper.schedule_steps": 9.0}
     for step, lowering in zip(artifact.manifest.steps, lowerings, strict=False):
-        if paths := verify.disagreements(artifact, step, backend.compile(lowering, None), given):
+        if paths := verify.disagreements(artifact, step, backend.reference(lowering), given):
             return protocol.Verified(
                 ran=True, failure=f"{step.name} differs from a fresh compile in {', '.join(paths[:5])}."
             )
@@ -158,6 +170,8 @@ def _lower(job: protocol.Job, backend: xla.Backend, send: Send) -> list[xla.Lowe
         if job.target.platform == "tpu":
             tpu.allow_unsafe_rbg()
         steps, home = dict(llm.build(jax.devices(), job.source)), str(Path(llm.__file__).parent)
+        if job.target.iree:  # XLA and NumPy make the first weights there
+            del steps["init"]
         blame = contextlib.nullcontext()
     send(protocol.Progress("lowering"))
     with blame, _naming_kernels(job):

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from podfit._src.arrays import Inventory
 from podfit._src.options import Options
@@ -11,8 +11,10 @@ from podfit._src.program import Program, Remark, Step
 from podfit._src.targets.target import Target
 
 if TYPE_CHECKING:
+    from podfit._src.analysis.streams import Footprint
     from podfit._src.artifact.manifest import Machine, SavedStep
     from podfit._src.kernel_report import Inquiry, KernelResult
+    from podfit._src.report import Partition
     from podfit._src.settings.plan import Plan
 
 
@@ -27,6 +29,7 @@ class Job:
     dump_jaxpr: bool = False
     verify: Path | None = None  # instead of all that, try this artifact
     shardings_only: bool = False  # or only trace, and answer with an `Inventory`
+    stablehlo_only: bool = False  # or only partition for IREE, and answer with `Exported`
     kernels: "Inquiry | None" = None  # or examine the Pallas kernels
 
 
@@ -48,11 +51,40 @@ class Lowered:
 
 
 @dataclasses.dataclass(frozen=True)
+class Scheduled:
+    """IREE has assigned a step's buffers. XLA says that in its dump."""
+
+    step: int
+    footprint: "Footprint"
+
+
+@dataclasses.dataclass(frozen=True)
+class Partitioned:
+    """The compiler has been handed a step, with these settings."""
+
+    step: int
+    settings: Mapping[str, Any]  # the fields of a `Partition`
+
+
+class Text(NamedTuple):
+    step: str
+    text: str  # one device's StableHLO
+    obstacles: list[str]  # the operations that IREE cannot run
+    partition: "Partition"
+
+
+@dataclasses.dataclass(frozen=True)
+class Exported:
+    texts: list[Text]
+
+
+@dataclasses.dataclass(frozen=True)
 class Compiled:
     step: int
     executable_bytes: int | None
-    recompiles: tuple[Remark, ...]
+    recompiles: tuple[Remark, ...] | None
     saved: "Saved | None" = None
+    printed: str = ""  # by IREE, when an option asks for it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +124,20 @@ class Failed:
     step: int | None = None
 
 
-Event = Progress | Lowered | Compiled | Verified | Examined | Refused | Failed | Target | Inventory
+Event = (
+    Progress
+    | Lowered
+    | Partitioned
+    | Scheduled
+    | Exported
+    | Compiled
+    | Verified
+    | Examined
+    | Refused
+    | Failed
+    | Target
+    | Inventory
+)
 
 
 def jaxpr_folder(folder: Path) -> Path:

@@ -1,0 +1,1 @@
+"""IREE as a back end: from JAX's StableHLO, through `iree-compile`, to IREE's runtime."""
