@@ -40,10 +40,9 @@ def next_steps(request: Request, report: Report) -> list[str]:
                 f"XLA_PYTHON_CLIENT_MEM_FRACTION={_RECIPE_FRACTION}, here and in the real run, "
                 f"raises the limit to {format_bytes(raised)}."
             )
-    if isinstance(source, Program):
-        levers = _program_levers(memory, donates=not request.target.iree)
-    else:
-        levers = _model_levers(source, memory)
+    levers = _program_levers(memory) if isinstance(source, Program) else _model_levers(source, memory)
+    if request.target.iree:  # which can neither shard, offload nor donate
+        levers = _iree_levers(memory)
     for size, step in sorted(levers, key=lambda lever: -lever[0]):
         if size >= _WORTH_NAMING * memory.total_bytes:
             steps.append(step.replace("{}", format_bytes(size)))
@@ -77,7 +76,7 @@ def _score_bytes(memory: Memory) -> int:
     return total
 
 
-def _program_levers(memory: Memory, *, donates: bool) -> Iterator[Lever]:
+def _program_levers(memory: Memory) -> Iterator[Lever]:
     activations, scores = _bytes(memory, *_ACTIVATIONS, roles.INPUTS), _score_bytes(memory)
     yield scores, "{} look like attention scores. A flash kernel, such as cuDNN's or splash, stores none."
     other = "Other activations" if scores else "Activations"
@@ -87,8 +86,13 @@ def _program_levers(memory: Memory, *, donates: bool) -> Iterator[Lever]:
         "{} are saved for the backward pass. Put jax.checkpoint around each layer.",
     )
     yield _bytes(memory, *roles.STATE, roles.GRADIENTS), "State and gradients take {}. Shard them over more devices."
-    donate = "Donate the arguments that they replace, or return less." if donates else "Return less."
-    yield _bytes(memory, roles.OUTPUTS), f"Results take {{}}. {donate}"
+    yield _bytes(memory, roles.OUTPUTS), "Results take {}. Donate the arguments that they replace, or return less."
+
+
+def _iree_levers(memory: Memory) -> Iterator[Lever]:
+    yield _bytes(memory, roles.TEMPORARIES, roles.INPUTS), "Temporaries and inputs take {}. Use a smaller batch."
+    state = _bytes(memory, *roles.STATE, roles.OUTPUTS)
+    yield state, "State is held as arguments and again as results, {} in all. Use narrower types, or less of it."
 
 
 def _model_levers(plan: Plan, memory: Memory) -> Iterator[Lever]:
@@ -126,5 +130,5 @@ def _model_levers(plan: Plan, memory: Memory) -> Iterator[Lever]:
         yield state, "State and gradients take {}. With twice the devices under FSDP that halves."
     if plan.mesh.sizes["data"] > 1 and not settings.shard_optimizer_over_data:
         yield _bytes(memory, roles.OPTIMIZER_STATE), "shard_optimizer_over_data=true splits {} over the data axis too."
-    if not settings.optimizer_memory_host_offload and plan.platform != "cpu":
+    if not settings.optimizer_memory_host_offload:
         yield _bytes(memory, roles.OPTIMIZER_STATE), "optimizer_memory_host_offload=true moves {} to the host."

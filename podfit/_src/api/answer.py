@@ -130,7 +130,7 @@ def job(request: Request) -> protocol.Job:
 
 def _finished(request: Request, report: Report) -> Report:
     advice = report.advice
-    if report.verdict == "does_not_fit" and not any(_PLAN in step for step in advice):
+    if report.verdict == "does_not_fit" and not request.target.iree and not any(_PLAN in step for step in advice):
         how = (
             "--vary finds the largest value that fits"
             if isinstance(request.source, Program)

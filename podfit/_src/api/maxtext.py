@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from podfit._src.options import as_text
 from podfit._src.settings import identity, keys, rule_files
 from podfit._src.settings.models import ALIASES, MODELS
 from podfit._src.settings.plan import Plan
@@ -43,6 +44,9 @@ def words(plan: Plan, target: Target) -> list[str] | None:
         ours_alone = key not in keys.maxtext_defaults() or key in ("model_name", "compile_topology")
         if not ours_alone and value != record.settings.get(key) and value is not None:
             values[key] = value
+    if options := plan.settings.compiler_options:  # MaxText takes them as flags only
+        flags = shlex.join(f"--{name}={as_text(value)}" for name, value in options.items())
+        values["compile_xla_flags"] = f"{plan.settings.compile_xla_flags} {flags}".strip()
     if rule_set := plan.settings.custom_mesh_and_rule:
         values = {key: value for key, value in values.items() if key not in ("mesh_axes", "logical_axis_rules")}
         values["custom_mesh_and_rule"] = rule_set

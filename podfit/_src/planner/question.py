@@ -125,6 +125,8 @@ def _varied(word: str) -> tuple[str, list[Any]]:
         listed = text.typed(text.parse_value(f"[{values.removeprefix('[').removesuffix(']')}]", f"--vary {key}"))
         if not listed:
             raise PodfitError(f"--vary {key}: it names no value.")
+        if key.startswith(OPTION_PREFIX):  # sizes are often written as 1e9
+            listed = [int(it) if isinstance(it, float) and it.is_integer() else it for it in listed]
         return key, list({repr(value): value for value in listed}.values())
     number = r"\s*(\d[\d_]{0,17})\s*"
     if not (ends := re.fullmatch(rf"{number}\.\.{number}(?::{number})?", values)):

@@ -17,6 +17,7 @@ from podfit._src.planner.tasks import Task
 from podfit._src.report import SCHEMA_VERSION, Report
 from podfit._src.settings import identity, keys, resolve, text
 from podfit._src.settings.plan import Plan
+from podfit._src.targets import names
 
 _WHY = {
     timing.MEMORY: "more memory traffic",
@@ -216,5 +217,5 @@ class Result:
         if nearest.report.verdict == "fits":
             return ["It fits, but without the headroom. Lower --headroom."]
         return steps + [f"-t {family} finds the smallest slice that fits."] * bool(
-            family and family not in (*self.question.targets, "cpu")
+            names.of_family(family) and family not in self.question.targets
         )

@@ -40,7 +40,8 @@ def options(listing: Listing) -> RenderableType:
     for option in listing.options:
         about = f"{option.description} Takes {option.takes}." if option.choices else option.description
         table.add_row(plain(option.name), plain(option.kind, "cyan"), plain(about.strip(), "dim"))
-    versions = ", ".join(f"{name} {it}" for name, it in listing.versions.items() if "lib" in name or "compiler" in name)
+    packages = ("iree-base-compiler",) if "iree-base-compiler" in listing.versions else ("jaxlib", "libtpu")
+    versions = ", ".join(f"{name} {version}" for name, version in listing.versions.items() if name in packages)
     count = f"{len(listing.options)} for {listing.target}, from {versions}. Give one as -O name=value."
     shown: list[RenderableType] = [table, Text(), plain(count, "dim")] if listing.options else []
     return Group(*shown, *map(plain, listing.notes))

@@ -57,6 +57,7 @@ def screen(report: Report, *, pending: bool = False) -> RenderableType:
     parts: list[RenderableType] = [headline(report, pending=pending), _facts(report, pending)]
     if report.memory:
         title = "Arguments" if report.stage == "arguments" else "Memory at the peak"
+        title = title.replace(" at the peak", ", at most") if report.target.platform == "iree" else title
         parts += [*section(title, _roles(report.memory))]
         parts += section("Largest buffers", _buffers(report.memory)) if report.memory.buffers else []
     if report.cost:
@@ -140,7 +141,7 @@ def fact_rows(report: Report, pending: bool) -> Iterator[tuple[str, str]]:
         yield "steps", ", ".join(rows)
     by_source = collections.defaultdict(list)
     for name, option in report.options.items():
-        unchecked = ", unchecked: their compiler is not installed" * (name in report.unchecked_options)
+        unchecked = "; unchecked, for want of the compiler" * (name in report.unchecked_options)
         by_source[option.source + unchecked].append(f"{name}={option.value}")
     for source, options in by_source.items():
         yield "options", f"{' '.join(options)} ({source})"

@@ -146,7 +146,9 @@ def _dynamic_slice(splicer: Splicer, operation: Any) -> None:
         part = operation.operands[1] = _unfused(operation.operands[1])
     for at, (size, taken) in enumerate(zip(shape, like(part).shape, strict=True), len(operation.operands) - len(shape)):
         if like(start := operation.operands[at]).dtype != jnp.int32:
-            operation.operands[at] = splicer.call(indexing.start_of_slice, size - taken, on=[start])[0]
+            operation.operands[at] = splicer.call(
+                indexing.start_of_slice, size - taken, on=[start], wide=size >= 2**31
+            )[0]
 
 
 def _product(splicer: Splicer, operation: Any) -> None:
@@ -191,10 +193,10 @@ def _sort(splicer: Splicer, operation: Any) -> None:
         end.operands[0] = stablehlo.not_(end.operands[0])
 
 
-def _for(kind: Any, function: Callable[..., Any], *fixed: Any) -> Rule:
+def _for(kind: Any, function: Callable[..., Any], *fixed: Any, wide: bool = False) -> Rule:
     def rule(splicer: Splicer, operation: Any) -> Sequence[Any] | None:
         applies = jnp.issubdtype(like(operation.result).dtype, kind)
-        return splicer.call(function, *fixed, on=operation.operands) if applies else None
+        return splicer.call(function, *fixed, on=operation.operands, wide=wide) if applies else None
 
     return rule
 
@@ -202,7 +204,7 @@ def _for(kind: Any, function: Callable[..., Any], *fixed: Any) -> Rule:
 def _convert(splicer: Splicer, operation: Any) -> Sequence[Any] | None:
     given, wanted = like(operation.operands[0]).dtype, like(operation.result).dtype
     if jnp.issubdtype(given, jnp.floating) and jnp.issubdtype(wanted, jnp.integer):
-        return splicer.call(arithmetic.to_integer, wanted, on=operation.operands)
+        return splicer.call(arithmetic.to_integer, wanted, on=operation.operands, wide=wanted.itemsize == 8)
     return [_converted(operation.operands[0], operation.result.type.element_type)]
 
 
@@ -245,7 +247,7 @@ _RULES: dict[str, Rule] = {
     **{f"stablehlo.{name}": _collective for name in _COLLECTIVES},
 }
 _ON_CPUS: dict[str, Rule] = {
-    f"stablehlo.{name}": _for(jnp.float32, arithmetic.periodic, function)
+    f"stablehlo.{name}": _for(jnp.float32, arithmetic.periodic, function, wide=True)
     for name, function in (("sine", jnp.sin), ("cosine", jnp.cos), ("tan", jnp.tan))
 }
 _ALONE: dict[str, Rule] = {

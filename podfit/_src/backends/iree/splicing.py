@@ -43,12 +43,16 @@ class Splicer:
         self._module, self._mend, self._symbols = module, mend, ir.SymbolTable(module.operation)
         self._added: dict[object, Any] = {}
 
-    def call(self, function: Callable[..., Any], *fixed: Any, on: Sequence[Any], mended: bool = False) -> list[Any]:
-        """Insert `function(*fixed, *on)`. With `mended`, its own operations are rewritten too."""
+    def call(
+        self, function: Callable[..., Any], *fixed: Any, on: Sequence[Any], mended: bool = False, wide: bool = False
+    ) -> list[Any]:
+        """Insert `function(*fixed, *on)`. With `mended` it is rewritten too, and with `wide` it may use 64 bits."""
         key = (function, fixed, *(str(value.type) for value in on))
         if key not in self._added:
-            with jax.enable_x64(True):  # the module has settled its types already
-                text = jax_private.stablehlo_alone(functools.partial(function, *fixed), [like(value) for value in on])
+            shapes = [like(value) for value in on]
+            # Not always, since Python's numbers then become float64, which some GPUs lack.
+            with jax.enable_x64(wide or any(it.dtype.itemsize >= 8 or it.size >= 2**31 - 1 for it in shapes)):
+                text = jax_private.stablehlo_alone(functools.partial(function, *fixed), shapes)
             added = ir.Module.parse(text)
             if mended:
                 self._mend(added)
