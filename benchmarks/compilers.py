@@ -18,7 +18,7 @@ MODELS = {
     "small": "base_emb_dim=256 base_mlp_dim=1024 head_dim=64 base_num_decoder_layers=4 max_target_length=128 "
     "vocab_size=2048",
 }
-CONTENDERS = {"XLA": "-t cpu-1", "IREE": "-t iree-cpu", "IREE, data tiling": "-t iree-cpu -O iree-opt-data-tiling=true"}
+CONTENDERS = {"XLA": "-t cpu-1", "IREE": "-t iree-cpu"}
 _WARM_STEPS = 2
 
 

@@ -365,6 +365,10 @@ def sharding_from_text(text: str, devices: Sequence[Any], memory_kind: str | Non
     return sharding_impls.GSPMDSharding(devices, xla_client.HloSharding.from_string(text), memory_kind=memory_kind)
 
 
+def on_one_device(device: Any) -> jax.sharding.Sharding:
+    return sharding_impls.make_single_device_sharding(device)
+
+
 def device_order(sharding: Any) -> list[int]:
     return [device.id for device in sharding._device_assignment]
 

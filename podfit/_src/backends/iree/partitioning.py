@@ -44,7 +44,7 @@ def split(lowered: jax.stages.Lowered, device: Device) -> PerDevice:
     devices = signature.devices or jax.devices("cpu")[: signature.device_count]
     module: str | bytes
     if len(devices) == 1:
-        alone = jax.sharding.SingleDeviceSharding(devices[0])
+        alone = jax_private.on_one_device(devices[0])
         sides = ([row[2] for row in signature.arguments], signature.result_shardings)
         ins, outs = ([it if signature.devices and it else alone for it in side] for side in sides)
         module, settings = lowered.as_text(debug_info=True), Partition()
