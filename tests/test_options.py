@@ -133,6 +133,12 @@ def test_a_flag_that_would_end_the_process_is_explained(monkeypatch, target, fla
         prepare(*TINY, target=target)
 
 
+def test_train_refuses_such_a_flag_before_jax_starts():
+    done = podfit_cli("train", *TINY, env={"XLA_FLAGS": "--xla_cpu_fzt=true"})
+    assert done.returncode == 2
+    assert "Did you mean xla_cpu_ftz" in done.stderr
+
+
 def test_the_environment_may_hold_other_back_ends_flags(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", f"--{COMBINE}=1 --xla_fuel=cse=9")
     monkeypatch.setenv("LIBTPU_INIT_ARGS", f"--{VMEM}=81920")

@@ -16,8 +16,7 @@ def jit(function: Callable[..., Any], options: Options, keywords: Mapping[str, A
     """A decorator must not start JAX's backends, so before they have started the check waits for the first use."""
 
     def make() -> Any:
-        first = jax.devices()[0]
-        checked = checking.require(options, Target("local", first.platform, first.device_kind, 1, 1, 1, attached=True))
+        checked = checking.require(options, Target.any_local(jax.devices()[0].platform))
         values = jax_private.as_jax_takes({name: value for name, (value, _) in checked.items()})
         return jax.jit(function, **keywords, compiler_options=values)
 

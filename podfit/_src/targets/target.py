@@ -25,6 +25,11 @@ class Target:
     attached_limit_bytes: int | None = None
     iree: Device | None = None  # JAX traces such a target's programs as for CPUs
 
+    @classmethod
+    def any_local(cls, platform: Platform) -> "Target":
+        """Enough of the attached devices to check options for them."""
+        return cls("local", platform, platform, 1, 1, 1, attached=True)
+
     @property
     def compiler(self) -> str:
         return "iree" if self.iree else self.platform

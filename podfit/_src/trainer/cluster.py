@@ -12,7 +12,8 @@ from jax.experimental import multihost_utils
 from podfit._src import jax_private
 from podfit._src.backends import tpu, xla
 from podfit._src.errors import PodfitError
-from podfit._src.targets.target import Target
+from podfit._src.flags import checking
+from podfit._src.targets.target import Platform, Target
 from podfit._src.trainer.recipe import Recipe
 
 _AGREEMENT_SECONDS = 1800  # others may still be tracing or tokenizing
@@ -21,6 +22,9 @@ _AGREEMENT_SECONDS = 1800  # others may still be tracing or tokenizing
 def start(recipe: Recipe) -> Target:
     """Join the other processes, if there are any, and return what is attached."""
     wanted = recipe.target
+    if wanted is None:  # a wrong flag would end this process as JAX starts
+        platforms: tuple[Platform, ...] = ("tpu", "gpu", "cpu")
+        checking.require(recipe.flags, Target.any_local(next(filter(jax_private.has_attached, platforms))))
     if recipe.settings.hardware == "cpu" or (wanted and wanted.platform == "cpu"):
         jax.config.update("jax_platforms", "cpu")
     elif not jax.config.values["jax_platforms"] and not any(map(jax_private.has_attached, ("gpu", "tpu"))):
