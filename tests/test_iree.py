@@ -286,7 +286,8 @@ def losses(folder, *words):
     return [json.loads(line)["loss"] for line in (folder / "metrics").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("source", ["compiled", pytest.param("artifact", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["compiled", "artifact"])
 def test_an_llm_trains_with_xlas_losses(tmp_path, source):
     words = [*LLM, "-t", "iree-cpu"]
     if source == "artifact":
