@@ -34,6 +34,15 @@ def check(
     Raises:
       PodfitError: The input is wrong. A compiler that fails gives the verdict `"no_answer"` instead.
     """
+    return answer.answer(request_of(program, target, settings, options), answer.Manner(early=early))
+
+
+def request_of(
+    program: Callable[..., Any] | str | os.PathLike[str],
+    target: str,
+    settings: Mapping[str, Any] | None,
+    options: Mapping[str, bool | int | float | str] | None,
+) -> request.Request:
     values = {**(settings or {}), "compile_topology": target}
     if callable(program):
         source = Program.from_function(program)
@@ -43,5 +52,4 @@ def check(
         source = Program.from_text(os.fspath(program))
     else:
         source, values["model_name"] = None, os.fspath(program)
-    prepared = request.prepare(Given(command=values), source, named(options or {}, "options"))
-    return answer.answer(prepared, answer.Manner(early=early))
+    return request.prepare(Given(command=values), source, named(options or {}, "options"))

@@ -2,19 +2,16 @@
 
 import dataclasses
 import os
-import re
 import shutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from podfit._src import versions
-from podfit._src.api import answer, child, request, verdict
+from podfit._src.api import answer, check, child, verdict
 from podfit._src.api.request import Request
 from podfit._src.errors import Faults, NoAnswer, PodfitError
 from podfit._src.kernel_report import DEFAULT_BUDGET_SECONDS, Inquiry, KernelReport
-from podfit._src.program import Program
 from podfit._src.report import Finding, Report
-from podfit._src.settings.sources import Given
 from podfit._src.worker import protocol
 
 
@@ -46,21 +43,9 @@ def check_kernels(
     validate(inquiry, faults)
     faults.raise_any()
     try:
-        return examine(_request(program, target, settings, options), inquiry, answer.Manner())[0]
+        return examine(check.request_of(program, target, settings, options), inquiry, answer.Manner())[0]
     except NoAnswer as error:
         raise PodfitError(f"No answer: {error}") from None
-
-
-def _request(program: Any, target: str, settings: Any, options: Any) -> Request:
-    values = {**(settings or {}), "compile_topology": target}
-    source = None
-    if callable(program):
-        source = Program.from_function(program)
-    elif re.search(r"\.py$|:[\w.]+$", os.fspath(program)):
-        source = Program.from_text(os.fspath(program))
-    else:
-        values["model_name"] = os.fspath(program)
-    return request.prepare(Given(command=values), source, request.named_options(options or {}, "options"))
 
 
 def validate(inquiry: Inquiry, faults: Faults) -> None:

@@ -2,8 +2,6 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
-from typing import Any
 
 from podfit._src import options as options_lib
 from podfit._src.api import child
@@ -59,10 +57,6 @@ def prepare(
     faults.raise_any()
     assert source and target
     return Request(source, target, settings, options, flags, notices)
-
-
-def named_options(values: Mapping[str, Any], source: str) -> Options:
-    return options_lib.named(values, source)
 
 
 def plan_for(model: resolve.ModelSettings, target: Target, faults: Faults, notices: list[str]) -> Plan | None:
