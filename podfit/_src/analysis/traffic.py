@@ -10,6 +10,7 @@ from podfit._src.analysis.hlo import Instruction, Module
 _READS_A_PART = ("slice", "dynamic-slice", "gather")
 _WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": -1}  # in place, with the operand that is written
 _TOUCHES_A_PART = re.compile(r"slice\(| gather\(| scatter\(")
+_CUSTOM_CALL = re.compile(r" custom-call\(")
 _RENAMES = ("bitcast", "reshape")
 
 
@@ -27,11 +28,16 @@ def of(module: Module, instruction: Instruction) -> Traffic:
         read[0], written[0] = 0, read[_WRITES_A_PART[instruction.opcode]]
     elif instruction.calls and module.holds(instruction.calls, _TOUCHES_A_PART):
         _narrow(module, module.body(instruction.calls), read, written)
-    elif instruction.opcode == "custom-call" and len(results) > 1 and results[-1].startswith(("s8[", "u8[")):
-        written[-1] = 0  # a library's workspace
+    if len(results) > 1 and results[-1].startswith(("s8[", "u8[")) and _calls_a_library(module, instruction):
+        written[-1] = 0  # its workspace
     on_host = [shapes.is_on_host(text) for text in (*operands, *results)]
     host_bytes = sum(size for size, there in zip(read + written, on_host, strict=True) if there)
     return Traffic(sum(read) + sum(written) - host_bytes, host_bytes)
+
+
+def _calls_a_library(module: Module, instruction: Instruction) -> bool:
+    """Newer XLA wraps such a call in a fusion, with the slices that it reads."""
+    return instruction.opcode == "custom-call" or module.holds(instruction.calls or "", _CUSTOM_CALL)
 
 
 def _narrow(module: Module, body: list[Instruction], read: list[int], written: list[int]) -> None:
