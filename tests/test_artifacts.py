@@ -182,7 +182,8 @@ def test_a_version_1_artifact_opens_whole_and_without_jax():
     )
     assert container.read(str(SAMPLE)).manifest.model_dump(mode="json", exclude_unset=True) == stored
     assert shown["steps"][0]["arguments"][0]["path"] == "state['first']"
-    assert "state['first']" in podfit_cli("inspect", SAMPLE).stdout
+    shown = podfit_cli("inspect", SAMPLE).stdout
+    assert ("state['first']" in shown, "result['second']" in shown) == (True, True)
 
 
 def test_a_version_1_artifact_runs_or_is_refused_by_name():

@@ -78,6 +78,17 @@ def test_remat_off_fails_and_shows_the_buffers_that_grew(reports):
     assert diff.compare(str(on), str(on), Margin()).passes
 
 
+def test_a_renamed_buffer_has_not_grown(reports, tmp_path):
+    content = json.loads((reports / "true.json").read_text())
+    buffers = content["memory"]["buffers"]
+    old = buffers[0]["name"]
+    content["memory"]["buffers"] = [it | {"name": "renamed"} if it["name"] == old else it for it in buffers]
+    content["memory"]["buffers"].append(buffers[0] | {"name": "one more"})
+    (tmp_path / "new.json").write_text(json.dumps(content))
+    found = json.loads(podfit_cli("diff", reports / "true.json", tmp_path / "new.json", "--json", "-").stdout)
+    assert [row["name"] for row in found["buffers"]] == ["one more"]
+
+
 def test_time_collectives_and_compilers(reports, tmp_path):
     content = json.loads((reports / "true.json").read_text())
     content["cost"]["step_seconds"] *= 1.1

@@ -2,11 +2,11 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from podfit._src.flags.known import guess
-from podfit._src.report import Memory, Report
+from podfit._src.report import Buffer, Memory, Report
 from podfit._src.sizes import format_bytes
 
 
@@ -78,13 +78,25 @@ def _rows(sides: Iterable[Iterable[tuple[str, str, int]]]) -> list[Row]:
 
 def _grown(before: Memory, after: Memory) -> list[Row]:
     """By name alone, since an edit moves lines and a batch changes shapes. The detail is from `after`."""
-    rows = _rows(((buffer.name, "", buffer.bytes) for buffer in side.buffers) for side in (before, after))
-    largest = {buffer.name: buffer for buffer in reversed(after.buffers)}
+    kept = list(_not_renamed(before.buffers, after.buffers))
+    rows = _rows(((buffer.name, "", buffer.bytes) for buffer in side) for side in (before.buffers, kept))
+    largest = {buffer.name: buffer for buffer in reversed(kept)}
     return [
         row._replace(detail=f"{largest[row.name].shape} {largest[row.name].source or ''}".strip())
         for row in rows
         if row.growth > 0
     ]
+
+
+def _not_renamed(before: list[Buffer], after: list[Buffer]) -> Iterator[Buffer]:
+    """A new name is no growth where a buffer of that shape lost its name, as when the compiler fuses otherwise."""
+    old, new = ({buffer.name for buffer in side} for side in (before, after))
+    gone = collections.Counter((buffer.shape, buffer.bytes) for buffer in before if buffer.name not in new)
+    for buffer in after:
+        if buffer.name not in old and gone[buffer.shape, buffer.bytes]:
+            gone[buffer.shape, buffer.bytes] -= 1
+        else:
+            yield buffer
 
 
 def _warnings(before: Report, after: Report) -> list[str]:

@@ -91,7 +91,8 @@ def _order(ids: list[int]) -> str:
 
 
 def _leaves(leaves: list[Leaf]) -> Table:
-    table = Table.grid(Column(overflow="fold"), Column(no_wrap=True), Column(overflow="fold"), Column(), padding=(0, 2))
+    donated = Column(min_width=1)  # Rich would take an empty column's width from the names
+    table = Table.grid(Column(overflow="fold"), Column(no_wrap=True), Column(overflow="fold"), donated, padding=(0, 2))
     for leaf in leaves[:_LEAF_ROWS]:
         shape = f"{leaf.dtype}[{','.join(map(str, leaf.shape))}]"
         sharding = str(leaf.sharding or "never read")
