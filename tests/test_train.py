@@ -154,6 +154,7 @@ def two_processes(*each):
             run.kill()
 
 
+@pytest.mark.compiler
 def test_two_processes_reach_one_processs_losses(tmp_path, text):
     words = [*QUICK, *text, "learning_rate_schedule_steps=6"]
     train("-t", "cpu-4", *words, "steps=6", f"base_output_directory={tmp_path / 'one'}")

@@ -50,6 +50,9 @@ def compile_once(recipe: Recipe, layout: Layout, notify: Callable[[list[str]], N
     if jax.process_count() > 1:
         cluster.agree("program", {"fingerprint": fingerprints.of_program(lowered, recipe.flags | recipe.options)})
     target = recipe.target or xla.attached_target()
+    if jax.process_count() > 1 and target.platform == "cpu":
+        # Only process 0 would find it there, and on jax 0.12.1 its copy then hangs with the others' fresh ones.
+        jax.config.update("jax_enable_compilation_cache", False)
     chosen = checking.require(recipe.options, target)
     options = jax_private.as_jax_takes({name: value for name, (value, _) in chosen.items()})
     with tempfile.TemporaryDirectory(prefix="podfit-") as scratch:
