@@ -52,8 +52,10 @@ def test_each_remat_policy_keeps_what_it_says():
     )
 
 
+@pytest.mark.compiler
 def test_advice_for_large_logits_works():
-    words = ["-t", "h100-8", "--early", *WIDE, "vocab_size=65536", "memory_limit=700MiB"]
+    # A quarter of the logits and their gradient take 256 MiB, so nothing else of that shape may be held.
+    words = ["-t", "h100-8", "--early", *WIDE, "vocab_size=65536", "memory_limit=400MiB"]
     status, report = check_json(*words)
     assert (status, report["verdict"]) == (1, "does_not_fit")
     tiling = next(step for step in report["advice"] if step.startswith("num_vocab_tiling")).split()[0]

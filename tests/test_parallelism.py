@@ -1,10 +1,9 @@
 """Every kind of parallelism gives one device's loss and gradients, through the collectives that it should."""
 
-import re
-
-import numpy as np
 import pytest
 from tiny import MODELS, assert_close, evaluate, layout_of, on_one_device, params_of
+
+from podfit._src.analysis import hlo, meshes
 
 slow = pytest.mark.slow
 EP, CP, PP = "ici_expert_parallelism", "ici_context_parallelism", "ici_pipeline_parallelism"
@@ -13,16 +12,13 @@ TWO_SLICES = "compile_topology_num_slices=2 dcn_data_parallelism=1"
 
 
 def collectives(text, layout):
-    """Each collective that our own code asks for, as "name:axes", from its first group of devices."""
-    ids = np.vectorize(lambda device: device.id)(layout.mesh.devices)
-    places = np.array(np.unravel_index(np.arange(ids.size), ids.shape)).T
-    found = set()
-    pattern = r" (all-[\w-]+|reduce-scatter|collective-permute)\(.*?=\{\{([\d,]+)\}"
-    for kind, group in re.findall(pattern, text):
-        members = places[[int(number) for number in group.split(",")]]
-        axes = [axis for axis, column in zip(layout.mesh.axis_names, members.T, strict=True) if np.ptp(column)]
-        found.add(f"{kind}:{'+'.join(axes)}")
-    return found
+    """Each collective as "name:axes"."""
+    module, mesh = hlo.Module(text), dict(layout.mesh.shape)
+    return {
+        f"{kind}:{'+'.join(meshes.axes_of(meshes.groups_of(each, layout.mesh.size), mesh))}"
+        for kind in ("all-gather", "all-to-all", "reduce-scatter", "collective-permute")
+        for each in module.with_opcode(kind)
+    }
 
 
 CASES = [
@@ -64,6 +60,7 @@ MORE_CASES = [
 ]
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(
     ("model", "words", "expected", "mode"),
     [

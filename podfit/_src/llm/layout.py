@@ -1,5 +1,6 @@
 """The device mesh, and shardings over it from logical axes."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -64,6 +65,10 @@ class Layout:
     @property
     def explicit(self) -> bool:
         return self.plan.settings.shard_mode == "explicit"
+
+    def as_current(self) -> contextlib.AbstractContextManager[Any]:
+        """In explicit mode jax 0.12.1 needs the mesh, to type the gradient of what a loop closes over."""
+        return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh) if self.explicit else contextlib.nullcontext()
 
     def split(self, axes: Axes) -> Spec:
         return self.plan.spec(axes, in_stage=self.in_stage)

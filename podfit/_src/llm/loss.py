@@ -29,7 +29,8 @@ def loss_and_gradients(layout: Layout, params: Params, batch: Batch) -> tuple[ja
         def mean_loss(changing: Params) -> jax.Array:
             return _summed_loss(layout, trained.merged(params, changing), microbatch) / tokens
 
-        loss, gradients = jax.value_and_grad(mean_loss)(trained.part(layout.plan, params))
+        with layout.as_current():
+            loss, gradients = jax.value_and_grad(mean_loss)(trained.part(layout.plan, params))
         return loss, model.on_device(layout.plan, gradients)
 
     if layout.plan.accumulation == 1:
@@ -83,8 +84,9 @@ def _cross_entropy(
 ) -> jax.Array:
     logits = model.logits_of(layout, table, hidden)
     # A comparison, not a gather, so that a sharded vocabulary stays sharded.
-    words = jax.lax.broadcasted_iota(targets.dtype, logits.shape, 2, out_sharding=layout.result(rules.LOGITS))
-    is_target = targets[..., None] == words
-    target_logits = jnp.sum(jnp.where(is_target, logits, 0), axis=-1)
+    # JAX moves constants out of the loop over tiles and keeps them, so none has the logits' shape.
+    split = layout.result((None, None, rules.LOGITS[2]))
+    words = jax.lax.broadcasted_iota(targets.dtype, (1, 1, logits.shape[2]), 2, out_sharding=split)
+    target_logits = jnp.sum(logits * (targets[..., None] == words).astype(logits.dtype), axis=-1)
     log_total = jax.nn.logsumexp(logits, axis=-1)
     return jnp.sum(jnp.where(counted, log_total - target_logits, 0))
