@@ -43,7 +43,8 @@ def check(run: dict[str, str], *more: str) -> Checked:
         done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
         if done.returncode != 2:
             return Checked(run, json.loads(done.stdout), left_out)
-        named = set(re.findall(r"\w+", done.stderr))
+        # An error starts with the refused flag. The names that it goes on to suggest are valid.
+        named = re.findall(r"^error: (\w+) ", done.stderr, re.MULTILINE)
         refused = [flag for flag in flags if _name(flag) in named]
         refused += [word for word in words if f"{word}: a MaxText setting that podfit lacks" in done.stderr]
         if not refused:
